@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lab.cli import bench, classroom, course, diagnosis, machine, model, serve
+from lab.cli import bench, classroom, course, diagnosis, machine, model, profile, serve
 from lab.cli.flags import with_dashes
 from lab.cpu.resources import address_limit
 from lab.errors import LabError
@@ -34,6 +34,7 @@ for command in (
     diagnosis.diagnose,
     serve.serve,
     bench.bench,
+    profile.profile,
     classroom.prepare,
     classroom.report,
     classroom.class_,

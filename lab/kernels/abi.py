@@ -61,3 +61,12 @@ class Op(ctypes.Structure):
         ("integers", ctypes.c_int64 * MOST_SETTINGS),
         ("reals", ctypes.c_double * MOST_SETTINGS),
     )
+
+
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_int64),
+        ("detail", ctypes.c_int64),
+        ("start", ctypes.c_int64),
+        ("end", ctypes.c_int64),
+    )

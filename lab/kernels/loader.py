@@ -7,7 +7,8 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,15 +72,15 @@ class NativeLibrary(Library):
             raise LabError(f"Cannot load the kernels: {error}. Delete {path.parent} to rebuild.") from None
         self._c.lab_describe.restype = self._c.lab_error.restype = ctypes.c_char_p
         self._c.lab_open.restype = ctypes.c_void_p
+        self._c.lab_stop_recording.restype = ctypes.c_int64
         self._c.lab_run.argtypes = [ctypes.c_void_p, ctypes.POINTER(abi.Op), ctypes.c_int64]
         super().__init__(variant, self._c.lab_describe().decode())
-        self.path, self.threads = path, threads.count
-        self._home = threads.cpus[:1]  # Where the calling thread does its share.
-        self._threads = threads
-        self._start_pool()
+        self.path = path
+        self._start_pool(threads)
 
-    def _start_pool(self) -> None:
-        threads = self._threads
+    def _start_pool(self, threads: Threads) -> None:
+        self.threads, self._threads = threads.count, threads
+        self._home = threads.cpus[:1]  # Where the calling thread does its share.
         self._lock, self._process = threading.Lock(), os.getpid()
         place = ctypes.CFUNCTYPE(None, ctypes.c_int)(
             lambda thread: move_to(threads.cpus[thread : thread + 1])
@@ -89,15 +90,39 @@ class NativeLibrary(Library):
         if not self._pool:
             raise LabError(f"Cannot start {threads.count} threads. Set LAB_THREADS to a smaller number.")
         # Not at exit: a daemon thread may still be inside a step.
-        weakref.finalize(self, _close_pool, self._c.lab_close, self._pool, self._process).atexit = False
+        self._close = weakref.finalize(self, _close_pool, self._c.lab_close, self._pool, self._process)
+        self._close.atexit = False
 
     def run(self, ops: "ctypes.Array[abi.Op]") -> None:
         if os.getpid() != self._process:  # A forked child inherits the pool, but none of its threads.
-            self._start_pool()
+            self._start_pool(self._threads)
         with self._lock, running_on(self._home):
             status = self._c.lab_run(self._pool, ops, len(ops))  # ctypes lets go of the GIL here.
         if status != abi.OK:
             raise self.failure(status, self._c.lab_error().decode())
+
+    @contextmanager
+    def on_threads(self, count: int) -> Iterator[None]:
+        """Run on a pool of another size for a while. Nothing else may be using the library."""
+        usual = self._threads
+        cpus = usual.cpus[:count] if count <= len(usual.cpus) else ()
+        try:
+            self._close()
+            self._start_pool(Threads(count, cpus=cpus))
+            yield
+        finally:
+            self._close()
+            self._start_pool(usual)
+
+    def record(self, action: Callable[[], object], planned_threads: int = 0) -> bytes:
+        """The events (recorder.h) of whatever `action` runs here, cut for `planned_threads` if that is more."""
+        events = ctypes.POINTER(abi.Event)()
+        self._c.lab_start_recording(self._pool, planned_threads)
+        try:
+            action()
+        finally:
+            count = self._c.lab_stop_recording(self._pool, ctypes.byref(events))
+        return ctypes.string_at(events, count * ctypes.sizeof(abi.Event))
 
 
 # region: build-best

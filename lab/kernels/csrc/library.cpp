@@ -163,7 +163,10 @@ int lab_run(lab::Pool* pool, const lab::Op* ops, int64_t count) {
     for (const lab::Op* op = ops; op < ops + count; ++op) {
       lab::require(0 <= op->kernel && op->kernel < int64_t(entries.size()), "a known op");
       name = entries[op->kernel].kernel->name;
+      lab::Recorder* recorder = pool->recorder();
+      const int64_t event = recorder ? recorder->open(lab::Event::kOp, op->kernel) : 0;
       lab::dispatch(entries[op->kernel], *op, *pool);
+      if (recorder) recorder->close(event);
     }
     return kLabOk;
   } catch (const std::invalid_argument& error) {
@@ -173,6 +176,16 @@ int lab_run(lab::Pool* pool, const lab::Op* ops, int64_t count) {
     lab::last_error = error.what();
     return kLabFailed;
   }
+}
+
+void lab_start_recording(lab::Pool* pool, int planned_threads) {
+  pool->start_recording(planned_threads);
+}
+
+int64_t lab_stop_recording(lab::Pool* pool, const lab::Event** events) {
+  const std::vector<lab::Event>& recorded = pool->stop_recording().events();
+  *events = recorded.data();
+  return recorded.size();
 }
 
 const char* lab_error() { return lab::last_error.c_str(); }

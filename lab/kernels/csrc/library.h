@@ -2,6 +2,7 @@
 #pragma once
 
 #include "op.h"
+#include "recorder.h"
 
 #define LAB_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -17,6 +18,11 @@ LAB_EXPORT void lab_close(lab::Pool* pool);
 
 // Runs the ops in order, up to the first that fails. One call at a time for each pool.
 LAB_EXPORT int lab_run(lab::Pool* pool, const lab::Op* ops, int64_t count);
+
+// Times whatever runs on the pool between these two calls: see Pool::start_recording. The second
+// returns the number of events, which stay at *events until the next recording starts.
+LAB_EXPORT void lab_start_recording(lab::Pool* pool, int planned_threads);
+LAB_EXPORT int64_t lab_stop_recording(lab::Pool* pool, const lab::Event** events);
 
 // Why this thread's last call failed.
 LAB_EXPORT const char* lab_error();

@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -7,6 +8,8 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "recorder.h"
 
 namespace lab {
 namespace {
@@ -53,6 +56,7 @@ struct Pool::State {
   std::condition_variable alarm;
   std::vector<std::thread> workers;
   std::vector<CacheLine> scratch;
+  Recorder recorder;
 
   explicit State(int threads) : shares(threads) {}
 
@@ -115,16 +119,17 @@ Pool::Pool(int threads, void (*before_start)(int)) : threads_(threads) {
 
 Pool::~Pool() { delete state_; }
 
-void Pool::run(int64_t tasks, const void* context, Call call) {
+void Pool::share_out(int64_t tasks, const void* context, Call call) {
   if (tasks == 1) return call(context, 0, 0);
   State& state = *state_;
   state.call = call;
   state.context = context;
   state.unfinished = tasks;
-  for (int thread = 0; thread < threads_; ++thread) {
+  const int threads = state.shares.size();
+  for (int thread = 0; thread < threads; ++thread) {
     State::Share& share = state.shares[thread];
-    const int64_t first = ceil_div(tasks * thread, threads_);
-    const int64_t end = share.end = ceil_div(tasks * (thread + 1), threads_);
+    const int64_t first = ceil_div(tasks * thread, threads);
+    const int64_t end = share.end = ceil_div(tasks * (thread + 1), threads);
     share.unclaimed.store(end - first, std::memory_order_release);  // This publishes the loop.
   }
   std::atomic_thread_fence(
@@ -132,6 +137,30 @@ void Pool::run(int64_t tasks, const void* context, Call call) {
   if (state.sleepers > 0) state.wake();
   state.work(0);
   for (int turn = 0; state.unfinished > 0; turn = (turn + 1) % 64) relax(turn);
+}
+
+void Pool::run(int64_t tasks, const void* context, Call call) {
+  if (!recorder_) return share_out(tasks, context, call);
+
+  const int64_t loop = recorder_->open(Event::kLoop, tasks);
+  const auto timed = [&](int64_t task, int thread) {
+    recorder_->time_task(loop, task, thread, [&] { call(context, task, thread); });
+  };
+  share_out(tasks, &timed, call_body<decltype(timed)>);
+  recorder_->close(loop);
+}
+
+void Pool::start_recording(int planned) {
+  threads_ = std::max<int>(planned, state_->shares.size());
+  recorder_ = &state_->recorder;
+  recorder_->start();
+}
+
+const Recorder& Pool::stop_recording() {
+  if (recorder_) recorder_->stop();
+  recorder_ = nullptr;
+  threads_ = state_->shares.size();
+  return state_->recorder;
 }
 
 void* Pool::reserve(size_t bytes) {

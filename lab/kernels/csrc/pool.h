@@ -9,6 +9,8 @@
 
 namespace lab {
 
+class Recorder;
+
 class Pool {
  public:
   // The caller counts as thread 0. `before_start(thread)`, if given, runs on the caller just before
@@ -18,15 +20,14 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
 
+  // How many threads an op should cut its work for. A task's `thread` is always below this.
   int threads() const { return threads_; }
 
   // Calls body(task, thread) for each task below `tasks`, and returns when all are done. Which
   // thread gets a task varies, so no sum may span tasks. The body must not throw.
   template <class Body>
   void for_each(int64_t tasks, const Body& body) {
-    run(tasks, &body, [](const void* context, int64_t task, int thread) {
-      (*static_cast<const Body*>(context))(task, thread);
-    });
+    run(tasks, &body, call_body<Body>);
   }
 
   // Calls body(row) for each row, eight to a task: fewer are not worth another core's time.
@@ -43,15 +44,28 @@ class Pool {
     return static_cast<T*>(reserve(count * sizeof(T)));
   }
 
+  // Between these two calls, every loop and task is timed. Meanwhile threads() is `planned`, if
+  // that is more than there are. So one thread can run, and time, the very tasks that 64 would get.
+  void start_recording(int planned);
+  const Recorder& stop_recording();
+  Recorder* recorder() const { return recorder_; }  // Null unless recording.
+
  private:
   using Call = void (*)(const void*, int64_t, int);
   struct State;
 
+  template <class Body>
+  static void call_body(const void* body, int64_t task, int thread) {
+    (*static_cast<const Body*>(body))(task, thread);
+  }
+
   void run(int64_t tasks, const void* context, Call call);
+  void share_out(int64_t tasks, const void* context, Call call);
   void* reserve(size_t bytes);
 
   int threads_;
   State* state_;
+  Recorder* recorder_ = nullptr;
 };
 
 }  // namespace lab

@@ -1,0 +1,126 @@
+"""Records an engine's steps, measures them on several numbers of threads, and estimates them on more."""
+
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+
+from lab.engine.llm import LLM
+from lab.errors import InputError
+from lab.kernels.loader import NativeLibrary
+from lab.profile.prediction import Assumptions, Work, step_seconds
+from lab.profile.recording import Recording, record
+from lab.profile.steps import Steps
+
+MOST_THREADS = 1024
+
+
+def _checked(counts: Iterable[object], name: str) -> list[int]:
+    checked = []
+    for count in counts if isinstance(counts, Iterable) else [counts]:
+        if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= int(count) <= MOST_THREADS:
+            raise InputError(f"{name} has {count!r}. Give whole numbers from 1 to {MOST_THREADS}.", name)
+        checked.append(int(count))
+    return sorted(set(checked))
+
+
+class Profiler:
+    """Profiles steps of the kinds "prefill", "decode" and "batch". A time is the median of `rounds` steps.
+
+    It drops whatever the engine was in the middle of, and the cached prefixes.
+    """
+
+    def __init__(self, llm: LLM, rounds: int = 3) -> None:
+        if not isinstance(rounds, int) or rounds < 1:
+            raise InputError(f"rounds is {rounds!r}. Give a whole number, 1 or more.", "rounds")
+        assert isinstance(llm.engine.library, NativeLibrary), "The kernels are not in this process."
+        self._engine, self._library, self._rounds = llm.engine, llm.engine.library, rounds
+        self._work: dict[tuple[str, int], Work] = {}
+
+    def tokens(self, kind: str) -> int:
+        """How many tokens a step of this kind gets through."""
+        return Steps(self._engine, kind).tokens
+
+    def record(self, kind: str, threads: int | None = None) -> Recording:
+        """One step, on the engine's own number of threads unless another is given."""
+        (count,) = _checked([self._library.threads if threads is None else threads], "threads")
+        with self._steps(kind) as steps, self._library.on_threads(count):
+            self._record(steps)  # The recorder finds its memory, and the threads their caches.
+            return self._record(steps)
+
+    def sweep(self, kind: str, threads: Iterable[int]) -> dict[int, float]:
+        """Measured tokens a second on each number of threads, with nothing being recorded."""
+        seconds: dict[int, list[float]] = {count: [] for count in _checked(threads, "threads")}
+        with self._steps(kind) as steps:
+            for _ in range(
+                self._rounds
+            ):  # Taking turns lets a change in the machine's speed touch all alike.
+                for count in seconds:
+                    with self._library.on_threads(count):
+                        self._warm_up(steps, kind)
+                        steps.prepare()
+                        start = time.perf_counter()
+                        self._engine.step()
+                        seconds[count].append(time.perf_counter() - start)
+        return {count: steps.tokens / statistics.median(times) for count, times in seconds.items()}
+
+    def serial_share(self, kind: str) -> float:
+        """The share of one thread's step that no second thread can help with."""
+        return self.work(kind, [2])[2].serial_share
+
+    def predict(
+        self, kind: str, cores: Iterable[int], assumptions: Assumptions | None = None
+    ) -> dict[int, float]:
+        """Estimated tokens a second on each number of cores. Asking again on other assumptions runs no step."""
+        return {
+            count: self.tokens(kind) / step_seconds(work, count, assumptions or Assumptions())
+            for count, work in self.work(kind, cores).items()
+        }
+
+    def work(self, kind: str, cores: Iterable[int]) -> dict[int, Work]:
+        """For each number of cores, the tasks that so many would get, timed on one thread."""
+        counts = _checked(cores, "cores")
+        recordings: dict[int, list[Recording]] = {n: [] for n in counts if (kind, n) not in self._work}
+        if recordings:
+            with self._steps(kind) as steps, self._library.on_threads(1):
+                self._record(steps, max(recordings))
+                for _ in range(self._rounds):
+                    for count, like in recordings.items():
+                        like.append(self._record(steps, count))
+                for count, like in recordings.items():
+                    self._work[kind, count] = Work.typical_of(like, self._bytes_read(like[0], steps))
+        return {count: self._work[kind, count] for count in counts}
+
+    @contextmanager
+    def _steps(self, kind: str) -> Iterator[Steps]:
+        steps = Steps(self._engine, kind)
+        try:
+            steps.prepare()  # On all the threads, since it may read a prompt.
+            yield steps
+        finally:
+            self._engine.reset()
+
+    def _warm_up(self, steps: Steps, kind: str) -> None:
+        """A new pool has yet to touch its scratch memory. Beside a whole prompt, that is nothing."""
+        if kind != "prefill":
+            steps.prepare()
+            self._engine.step()
+
+    def _record(self, steps: Steps, planned_threads: int = 0) -> Recording:
+        steps.prepare()
+        return record(self._library, self._engine.step, planned_threads)
+
+    def _bytes_read(self, recording: Recording, steps: Steps) -> list[int]:
+        """What each op must bring from memory: a matmul its weights, and attention its keys and values."""
+        config = self._engine.config
+        weights = (call["weight"] for call in self._engine.model.program.calls if call.op == "matmul")
+        sizes = []
+        for op in recording.ops:
+            if op.name == "matmul":
+                sizes.append(next(weights).tensor.nbytes)
+            elif op.name == "paged_attention":
+                sizes.append(steps.cached_tokens * config.cache_bytes_per_token // config.shape.layers)
+            else:
+                sizes.append(0)
+        return sizes

@@ -1,0 +1,57 @@
+"""The three kinds of step that are profiled, and how to make an engine's next step one of them."""
+
+import random
+
+from lab.engine.engine import Engine
+from lab.engine.params import SamplingParams
+from lab.engine.sequence import Sequence
+from lab.errors import InputError, LabError
+
+KINDS = ("prefill", "decode", "batch")
+PROMPT_TOKENS = 256
+BATCH_ANSWERS = 16
+
+
+class Steps:
+    """Like steps, as many as are wanted. Every one samples at temperature 1.
+
+    Prefill reads a new prompt of 256 tokens. Decode adds a token to one answer, and batch to 16 answers,
+    which follow a prompt of half that length. A smaller engine gets smaller steps.
+    """
+
+    def __init__(self, engine: Engine, kind: str) -> None:
+        if kind not in KINDS:
+            raise InputError(f"There is no step called {kind!r}. Choose from {', '.join(KINDS)}.")
+        capacity = engine.config.capacity
+        self._engine, self._kind = engine, kind
+        self._longest = min(PROMPT_TOKENS, capacity.tokens, capacity.context - 1)
+        self._answers = 1
+        if kind == "batch":
+            self._answers = min(BATCH_ANSWERS, capacity.sequences)
+        self.tokens = self._longest if kind == "prefill" else self._answers  # What a rate counts.
+        self._sequences: list[Sequence] = []
+
+    def prepare(self) -> None:
+        """After this, `engine.step()` is a step of this kind."""
+        for sequence in self._sequences:
+            if sequence.error:
+                raise LabError(sequence.error)
+        if self._kind == "prefill":
+            self._begin(self._longest)
+        elif not self._sequences or len(self._sequences[0].tokens) >= self._longest:
+            self._begin(max(1, self._longest // 2))  # A longer context would give attention more tasks.
+            self._engine.step()
+
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens whose keys and values a step reads, if its answers shared none."""
+        return sum(len(sequence.tokens) for sequence in self._sequences)
+
+    def _begin(self, length: int) -> None:
+        engine = self._engine
+        engine.reset()
+        prompt = random.choices(range(engine.config.shape.vocabulary), k=length)
+        params = SamplingParams(n=self._answers, temperature=1, max_tokens=None, ignore_eos=True)
+        self._sequences = engine.sequences_for(prompt, params)
+        for sequence in self._sequences:
+            engine.add(sequence)
