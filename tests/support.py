@@ -83,6 +83,16 @@ def save_tiny_model(folder, kind="llama", stored_as="float32", **settings):
     return folder
 
 
+def sample_with(monkeypatch, sample):
+    """Make every engine take its tokens from `sample(logits, params, random)`, in place of the op."""
+    from lab.engine.pool_sampler import PoolSampler
+
+    def run(_, draws, logits):
+        return [sample(logits[row], sequence.params, sequence.random) for sequence, row in draws]
+
+    monkeypatch.setattr(PoolSampler, "_run", run)
+
+
 def largest_error(found, expected):
     """A mean can hide one wrong token among many right ones. A NaN here fails any bound."""
     import numpy as np

@@ -1,7 +1,6 @@
 """The loop's body: schedule, run the model, sample. `LLM` and the server both drive it."""
 
 import logging
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from lab.engine.grammar import Grammars
 from lab.engine.line import join_as_one_request
 from lab.engine.options import Options
 from lab.engine.params import SamplingParams
+from lab.engine.pool_sampler import NO_TOKEN, Draw, PoolSampler
 from lab.engine.scheduler import Scheduler
 from lab.engine.sequence import Sequence
 from lab.errors import InputError
@@ -60,6 +60,7 @@ class Engine:
         self.sampling_defaults = sampling_defaults(checkpoint, options.generation_config)
         self._seeds = None if options.seed in (None, -1) else Random(str(options.seed))
         self.grammars = Grammars(self.tokenizer, config.shape.vocabulary, self.end_tokens)
+        self.sampler = PoolSampler(self.library, self.end_tokens)
         self.executor: Executor = LocalExecutor(self.library, checkpoint, config)
         self.reset()
         # One real step, so that a broken build fails here and not on someone's first request.
@@ -130,47 +131,47 @@ class Engine:
             chunks.append(Chunk(sequence.tokens[start:end], start, sequence.blocks, logit_rows))
         logits = self.executor.execute(chunks)
 
-        changed = []
+        draws: list[Draw] = []
+        failed = []
+        end = 0
         for (sequence, count), chunk in zip(batch, chunks, strict=True):
             self.scheduler.pool.advance(sequence, count)
-            rows, logits = logits[: chunk.logits], logits[chunk.logits :]
-            changed += self._consume(sequence, rows)
-        return changed
-
-    def _consume(self, sequence: Sequence, rows: sampler.Logits) -> list[Sequence]:
-        """Use a sequence's rows of logits, and return the sequences that they changed."""
-        best = rows.argmax(1)  # A NaN counts as the largest, so this one pass also finds any.
-        if not all(math.isfinite(row[token]) for row, token in zip(rows, best, strict=True)):
-            advice = (
-                "Try bfloat16 or float32." if self.config.dtype.chosen == "float16" else "Check its weights."
-            )
-            sequence.error = f"The model's logits are not finite in {self.config.dtype.chosen}. {advice}"
-            sequence.error_code = "non_finite_logits"
-            self._finish(sequence, "error")
-            return [sequence]
-        for position, row in enumerate(rows, sequence.computed - len(rows) + 1):
-            if position == len(sequence.tokens):
+            first, end = end, end + chunk.logits
+            # The row for the last token gives the next one. Any before it are about the prompt.
+            is_at_end = sequence.computed == len(sequence.tokens)
+            last = end - 1 if is_at_end else end
+            if not self._score_prompt(sequence, logits[first:last]):
+                failed.append(sequence)
+            elif is_at_end:
                 # Every answer to a prompt draws its first token from the same row.
                 answers = [sequence, *self.scheduler.share_prompt(sequence)]
-                for answer in answers:
-                    self._extend(answer, row, int(best[-1]))
-                return answers
-            token, top = sequence.tokens[position], sequence.params.prompt_logprobs or 0
-            sequence.prompt_logprobs.append(sampler.logprobs(row, token, top, self._token_text))
-        return []
+                draws += [Draw(answer, last) for answer in answers]
+        self._extend_each(draws, logits)
+        return failed + [draw.sequence for draw in draws]
 
-    def _extend(self, sequence: Sequence, logits: sampler.Logits, best: int) -> None:
+    def _score_prompt(self, sequence: Sequence, rows: sampler.Logits) -> bool:
+        """Record the log-probabilities of the prompt's next tokens. False if that ended the sequence."""
+        for row in rows:
+            if not sampler.is_finite(row):
+                self._fail_for_its_logits(sequence)
+                return False
+            token, top = sequence.tokens[len(sequence.prompt_logprobs)], sequence.params.prompt_logprobs or 0
+            sequence.prompt_logprobs.append(sampler.logprobs(row, token, top, self._token_text))
+        return True
+
+    def _extend_each(self, draws: list[Draw], logits: sampler.Logits) -> None:
+        for (sequence, row), token in zip(draws, self.sampler.sample(draws, logits), strict=True):
+            if token == NO_TOKEN:
+                self._fail_for_its_logits(sequence)
+            else:
+                self._extend(sequence, token, logits[row])
+
+    def _extend(self, sequence: Sequence, token: int, logits: sampler.Logits) -> None:
+        """Add a token to an answer, and end the answer if it should."""
         params = sequence.params
         if params.max_tokens == 0:
             return self._finish(sequence, "length")
-        adjusted = sampler.adjust(logits, params, sequence.tokens, sequence.prompt_length)
-        is_long_enough = len(sequence.tokens) - sequence.prompt_length >= params.min_tokens
-        if not is_long_enough:
-            adjusted = sampler.forbid(adjusted, self.end_tokens.union(params.stop_token_ids or ()))
-        if sequence.matcher:
-            adjusted = sequence.matcher.mask(adjusted)
-        is_settled = params.temperature == 0 and adjusted is logits
-        token = best if is_settled else sampler.sample(adjusted, params, sequence.random)
+        may_stop = sequence.is_long_enough
         sequence.tokens.append(token)
         if params.logprobs is not None:
             sequence.logprobs.append(sampler.logprobs(logits, token, params.logprobs, self._token_text))
@@ -179,7 +180,7 @@ class Engine:
         if token in (params.stop_token_ids or ()):
             sequence.stop_reason = token
             return self._finish(sequence, "stop")
-        sequence.detokenizer.add(token, may_stop=is_long_enough)
+        sequence.detokenizer.add(token, may_stop)
         length = len(sequence.tokens)
         if matcher := sequence.matcher:
             matcher.advance(token)
@@ -192,6 +193,13 @@ class Engine:
             self._finish(sequence, "stop")
         elif length - sequence.prompt_length == params.max_tokens or length == self.config.capacity.context:
             self._finish(sequence, "length")
+
+    def _fail_for_its_logits(self, sequence: Sequence) -> None:
+        dtype = self.config.dtype.chosen
+        advice = "Try bfloat16 or float32." if dtype == "float16" else "Check its weights."
+        sequence.error = f"The model's logits are not finite in {dtype}. {advice}"
+        sequence.error_code = "non_finite_logits"
+        self._finish(sequence, "error")
 
     def _finish(self, sequence: Sequence, reason: str) -> None:
         sequence.detokenizer.finish()

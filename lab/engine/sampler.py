@@ -1,4 +1,7 @@
-"""From one row of logits to a token. It uses numpy, and sorts only tokens that have a chance."""
+"""From one row of logits to a token, in numpy.
+
+`sample` is the reference: the engine does the same on all its threads, through `PoolSampler`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,6 +12,7 @@ from lab.engine.outputs import Logprob, Logprobs
 from lab.engine.params import SamplingParams
 
 Logits = NDArray[np.float32]
+COLDEST = 1e-5  # A lower temperature means the likeliest token.
 
 
 def adjust(logits: Logits, params: SamplingParams, tokens: Sequence[int], prompt_length: int) -> Logits:
@@ -35,8 +39,14 @@ def forbid(logits: Logits, tokens: Iterable[int]) -> Logits:
     return without if without.max() > -np.inf else logits
 
 
+def is_finite(logits: Logits) -> bool:
+    """Whether each row has a finite largest logit. A NaN counts as the largest."""
+    return bool(np.isfinite(logits.max(axis=-1)).all())
+
+
 def sample(logits: Logits, params: SamplingParams, random: np.random.Generator) -> int:
-    if params.temperature < 1e-5:
+    """Draw a token. It sorts only tokens that have a chance."""
+    if params.temperature < COLDEST:
         return int(logits.argmax())
     weights = np.exp((logits - logits.max()) / np.float32(params.temperature))  # The best token weighs 1.
     floor = params.min_p

@@ -40,6 +40,11 @@ class Sequence:
         return self.tokens[self.prompt_length :]
 
     @property
+    def is_long_enough(self) -> bool:
+        """Whether `min_tokens` lets the next token end the answer."""
+        return len(self.tokens) - self.prompt_length >= self.params.min_tokens
+
+    @property
     def first_needing_logits(self) -> int:
         """The last token, unless some of the prompt's log-probabilities are still to come."""
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:

@@ -101,6 +101,12 @@ class Ops:
         self._run("take_rows", out=out, x=x, rows=rows)
         return out
 
+    def sample(self, logits: torch.Tensor, rows: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+        """A token from each of `rows`. A row of settings is temperature, top_k, top_p, min_p and a draw."""
+        out = torch.empty(len(rows), dtype=torch.int32)
+        self._run("sample", out=out, logits=logits, rows=rows, settings=settings)
+        return out
+
     def reshape_and_cache(
         self,
         key_cache: torch.Tensor,

@@ -95,6 +95,25 @@ def take_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return x[rows.long()]
 
 
+def sample(logits: torch.Tensor, rows: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
+    tokens = []
+    for row, (temperature, top_k, top_p, min_p, draw) in zip(rows, settings.tolist(), strict=True):
+        if temperature == 0:
+            tokens.append(int(logits[row].argmax()))
+            continue
+        weights = ((logits[row].double() - logits[row].max()) / temperature).exp()
+        if 0 < top_k < len(weights):
+            min_p = max(min_p, float(weights.topk(int(top_k)).values[-1]))
+        ids = ((weights >= min_p) & (weights > 0)).nonzero()[:, 0]
+        if top_p < 1:
+            ids = ids[weights[ids].argsort(descending=True, stable=True)]
+            running = weights[ids].cumsum(0)
+            ids = ids[: int((running < top_p * running[-1]).sum()) + 1]
+        running = weights[ids].cumsum(0)
+        tokens.append(int(ids[(running < draw * running[-1]).sum()]))
+    return torch.tensor(tokens, dtype=torch.int32)
+
+
 def reshape_and_cache(
     key_cache: torch.Tensor,
     value_cache: torch.Tensor,

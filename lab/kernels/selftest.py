@@ -123,6 +123,17 @@ def _take_rows(ops: Ops, dtype: torch.dtype) -> Pairs:
     yield ops.take_rows(x, rows), reference.take_rows(x, rows)
 
 
+def _sample(ops: Ops, dtype: torch.dtype) -> Pairs:
+    # Temperature, top_k, top_p and min_p: greedy, each filter alone, and all at once.
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.1), (2, 40, 0.8, 0.01)]
+    for size in (1, 35, 601):
+        logits = (torch.randn(3, size) * 3).to(dtype)
+        logits[0, 1::2] = -torch.inf
+        settings = torch.cat([torch.tensor(filters * 3), torch.rand(3 * len(filters), 1)], 1)
+        arguments = logits, _indices(3, len(settings)), settings
+        yield ops.sample(*arguments), reference.sample(*arguments)
+
+
 def empty_caches(blocks: int, heads: int, size: int, dtype: torch.dtype) -> list[torch.Tensor]:
     """Key and value caches full of NaN, which spoils any result that an unused slot leaks into."""
     shapes = (blocks, heads, size, BLOCK), (blocks, heads, BLOCK, size)
@@ -188,6 +199,7 @@ CHECKS: dict[str, tuple[Callable[[Ops, torch.dtype], Pairs], bool]] = {
     "activation": (_activation, False),
     "scale_add": (_scale_add, False),
     "take_rows": (_take_rows, True),
+    "sample": (_sample, True),
     "conversions": (_conversions, True),
 }
 

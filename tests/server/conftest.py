@@ -6,11 +6,10 @@ import openai
 import pytest
 
 from lab import LLM, LabError
-from lab.engine import sampler
 from lab.server.limits import Limits
 from lab.server.run import EngineServer, listen
 from lab.server.settings import Settings
-from tests.support import END
+from tests.support import END, sample_with
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +61,6 @@ def wants(tiny_llm, monkeypatch):
             wanted = next(places.setdefault(random, iter(tokens)), END)
             return wanted if np.isfinite(logits[wanted]) else int(logits.argmax())
 
-        monkeypatch.setattr(sampler, "sample", sample)
+        sample_with(monkeypatch, sample)
 
     return script

@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lab.engine import sampler
 from lab.server.reasoning import Splitter, thinks_after
-from tests.support import END
+from tests.support import END, sample_with
 
 
 @pytest.mark.parametrize(
@@ -37,7 +36,7 @@ def test_any_way_of_cutting_a_text_adds_up_to_the_whole(parts, thinks, data):
 def test_thoughts_reach_the_client_apart_from_the_answer(serving, tiny, monkeypatch):
     with serving(tiny, parser="deepseek_r1") as server:
         said = iter([*server.worker.engine.tokenizer.encode("<think>Hm</think>Yes", False), END] * 2)
-        monkeypatch.setattr(sampler, "sample", lambda *_: next(said))
+        sample_with(monkeypatch, lambda *_: next(said))
         options = {"model": "tiny/model", "messages": [{"role": "user", "content": "Well?"}]}
         message = server.client.chat.completions.create(**options).choices[0].message
         assert (message.reasoning_content, message.content) == ("Hm", "Yes")
