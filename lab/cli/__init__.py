@@ -1,5 +1,7 @@
 """The `lab` command. Each command imports what it needs when it runs, since torch takes seconds."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -59,7 +61,17 @@ def _before_any_command(
     pass
 
 
+def _collect_garbage_less() -> None:
+    """Importing torch and transformers makes a great many objects that last as long as the process.
+
+    Searching those for garbage, as they are made and again at exit, takes over a second and frees little.
+    """
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: list[str] | None = None) -> None:
+    _collect_garbage_less()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A terminal that is not UTF-8 must not stop a command.
     handler = logging.StreamHandler()
