@@ -6,6 +6,7 @@ leaves one launcher for each emulated CPU in .workshop/arm64/bin/. Nothing is in
 With --lessons, it also has what the notebooks need.
 """
 
+import compileall
 import shlex
 import shutil
 import subprocess
@@ -50,6 +51,14 @@ def unpack_debian_packages() -> None:
             subprocess.run(["dpkg-deb", "-x", package, ROOT], check=True)
 
 
+def compile_standard_library() -> None:
+    """Debian does this on installing. Left to the emulator, it takes many times as long.
+
+    Bytecode is the same on every CPU. That of another version of Python is ignored.
+    """
+    compileall.compile_dir(ROOT / "usr/lib", quiet=2)
+
+
 def install_wheels(requirements: list[str]) -> None:
     version = (ROOT / "usr/bin/python3").readlink().name.removeprefix("python")
     platforms = [f"--platform=manylinux_2_{glibc}_aarch64" for glibc in range(17, 37)]
@@ -91,6 +100,7 @@ def main() -> None:
         shutil.rmtree(HOME, ignore_errors=True)
         ROOT.mkdir(parents=True)
         unpack_debian_packages()
+        compile_standard_library()
         install_wheels(requirements)
         stamp.write_text(contents)
     write_launchers()
