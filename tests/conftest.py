@@ -11,6 +11,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
+def pytest_collection_modifyitems(items):
+    """Each of the two workers is given half of this list. With the long tests at the head of each half,
+    the short ones are left to even out the end.
+    """
+    long = [item for item in items if item.get_closest_marker("long")]
+    short = [item for item in items if not item.get_closest_marker("long")]
+    middle = len(items) // 2 - len(long) // 2
+    items[:] = [*long[1::2], *short[:middle], *long[::2], *short[middle:]]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A missing emulator or cross-compiler skips a test on a user's machine, and fails it in CI."""

@@ -11,7 +11,7 @@ from lab.models import DEFAULT_MODEL
 from lab.models.checkpoint import Checkpoint
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.tools, pytest.mark.arm_python]
+pytestmark = [pytest.mark.tools, pytest.mark.arm_python, pytest.mark.long]
 
 
 def on(cpu, *arguments):
@@ -27,7 +27,10 @@ def on(cpu, *arguments):
     return run.stdout
 
 
-@pytest.mark.parametrize(("cpu", "variant"), [("graviton2", "neon_dot"), ("graviton3", "neon_bf16")])
+@pytest.mark.parametrize(
+    ("cpu", "variant"),
+    [("graviton2", "neon_dot"), pytest.param("graviton3", "neon_bf16", marks=pytest.mark.extended)],
+)
 def test_each_dtype_and_the_server_give_the_right_first_tokens(cpu, variant):
     assert json.loads(on(cpu, ROOT / "tests/arm_guest.py")) == {
         "architecture": "aarch64",
@@ -37,12 +40,14 @@ def test_each_dtype_and_the_server_give_the_right_first_tokens(cpu, variant):
     }
 
 
+@pytest.mark.extended
 def test_the_bf16_failure_reproduces_on_a_graviton2_from_its_own_flags():
     output = on("graviton2", "-m", "lab", "reproduce", "bf16")
     assert "It builds from its own flags (neon_dot)" in output
     assert "RuntimeError: \"rms_norm_impl\" not implemented for 'BFloat16'" in output
 
 
+@pytest.mark.extended
 def test_every_cpp_solution_builds_and_passes_for_neon():
     from tests.course.cells import cpp_exercises
 

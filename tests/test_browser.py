@@ -133,6 +133,7 @@ def edit_through_the_link(page, notebook):
     page.keyboard.insert_text(FIX)
 
 
+@pytest.mark.long
 def test_a_learners_bad_day_loses_nothing_and_leaves_no_error(page, tmp_path):
     """Nothing is ever saved by hand. Each wait for a file is shorter than JupyterLab's own two minutes."""
     workspace = tmp_path / "workspace"

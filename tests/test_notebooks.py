@@ -20,6 +20,8 @@ from lab.course.setup import workspace
 from tests.support import ROOT
 
 each_lesson = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
+# Unsolved, each of these takes half a minute or more, mostly in cells that its solved run has run.
+SLOW_UNSOLVED = {"04", "05", "06", "07", "08", "10", "11"}
 
 
 def cells(lesson, kind):
@@ -87,12 +89,14 @@ def test_stored_outputs_name_no_local_folder(lesson):
             assert not re.search(r"/(home|root|tmp|Users|work)/|\.workshop", json.dumps(output))
 
 
+@pytest.mark.long
 @pytest.mark.notebook
 @each_lesson
 def test_lesson_runs_from_a_cold_kernel_in_an_empty_folder(lesson, tmp_path):
     shutil.copy(lesson, tmp_path)
+    plugins = ["--disable-plugin-autoload", "-p", "nbval", "-p", "no:cacheprovider"]  # Others load slowly.
     nbval = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300"]
-    command = [sys.executable, "-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", *nbval, lesson.name]
+    command = [sys.executable, "-m", "pytest", "-x", "-q", *plugins, *nbval, lesson.name]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     shutil.rmtree(tmp_path / "copies", ignore_errors=True)
@@ -103,8 +107,12 @@ def test_lesson_runs_from_a_cold_kernel_in_an_empty_folder(lesson, tmp_path):
     assert solved == set(filter(can_be_checked, own))
 
 
-@pytest.mark.ci
-@each_lesson
+def unsolved_run(lesson):
+    is_slow = lesson.stem[:2] in SLOW_UNSOLVED
+    return pytest.param(lesson, id=lesson.stem, marks=pytest.mark.extended if is_slow else pytest.mark.ci)
+
+
+@pytest.mark.parametrize("lesson", [unsolved_run(lesson) for lesson in lessons()])
 def test_run_all_finishes_with_nothing_solved(lesson, tmp_path):
     notebook = workspace.unsolved(lesson)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()

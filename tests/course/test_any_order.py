@@ -147,8 +147,9 @@ def test_no_work_is_lost_in_many_rounds_of_writing(seed, tmp_path, monkeypatch):
 
 
 @pytest.mark.ci
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("number", "5678")
+@pytest.mark.parametrize("number", [*(pytest.param(n, marks=pytest.mark.extended) for n in "567"), "8"])
 def test_every_cell_runs_in_any_order_and_a_right_answer_passes(number, seed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lesson = lesson_named(number)

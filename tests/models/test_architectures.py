@@ -139,6 +139,7 @@ def test_each_family_can_be_quantized_and_sized_from_its_config(kind, tmp_path):
         assert largest_error(found, expected) < 4 * largest_error(yardstick, expected)  # Measured: up to 2.7.
 
 
+@pytest.mark.ci
 def test_real_gpt2_matches_transformers():
     peer = Transformers(name := "openai-community/gpt2")
     for dtype in ("float16", "bfloat16", "float32"):

@@ -34,6 +34,7 @@ def progress_in(workspace):
     return json.loads(file.read_text())["exercises"] if file.exists() else {}
 
 
+@pytest.mark.long
 @each_of(LESSONS)
 def test_a_solved_lesson_runs_from_a_cold_kernel(lesson, workspace):
     notebook = nbformat.read(shutil.copy(lesson, workspace), as_version=4)

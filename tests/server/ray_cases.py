@@ -1,4 +1,7 @@
-"""`lab serve` with two replicas on a real Ray. test_ray.py runs this file."""
+"""`lab serve` with two replicas on a real Ray. test_ray.py runs this file.
+
+A case that starts a Ray of its own is marked `extended`.
+"""
 
 import ipaddress
 import json
@@ -125,6 +128,7 @@ def test_killing_one_fails_only_its_requests_and_it_comes_back(server):
     assert victim not in eventually(lambda: len(now := running(server)) == 2 and now)
 
 
+@pytest.mark.extended
 def test_a_replica_that_cannot_start_is_one_line(model):
     run = lab("serve", model, *TWO, "--port", 0, "--max-model-len", 99999)
     assert run.returncode == 1
@@ -147,6 +151,7 @@ def test_an_address_with_no_cluster_is_one_line(model):
     assert "No Ray cluster answers" in run.stderr
 
 
+@pytest.mark.extended
 def test_each_node_of_an_existing_cluster_chooses_its_own_variant(model, tiny_llm):
     script = Path(__file__).with_name("two_nodes.py")
     with subprocess.Popen(
@@ -172,6 +177,7 @@ def test_each_node_of_an_existing_cluster_chooses_its_own_variant(model, tiny_ll
         assert run.stderr.splitlines()[-1].startswith("error: Ray has free CPUs for 1 of 2 replicas")
 
 
+@pytest.mark.extended
 def test_lesson_9s_optional_cell(model, monkeypatch):
     monkeypatch.setenv("LAB_MODEL", str(model))
     (cell,) = [

@@ -25,7 +25,7 @@ from tests.support import (
     send_without_reading,
 )
 
-pytestmark = pytest.mark.ci
+pytestmark = pytest.mark.extended
 
 MALFORMED = [b"{", b"\xff", {"prompt": [-1]}, {"prompt": ""}, {"prompt": "a" * 2048}, {"prompt": "a", "n": 0}]
 GREEDY = {"temperature": 0, "max_tokens": 20}
