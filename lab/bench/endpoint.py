@@ -1,38 +1,31 @@
 """Measures any OpenAI endpoint from the outside, as its users would feel it."""
 
-import itertools
 import os
-import random
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-import numpy as np
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
-from lab.bench.results import EndpointResults, Load, Percentiles
+from lab.bench.load import Answer, Target
+from lab.bench.results import EndpointResults, Guesses
+from lab.bench.traffic import Prompt, Traffic
 from lab.cpu import choose_variant, detect, report
 from lab.errors import InputError, LabError
-from lab.paths import ASSETS
 from lab.proxy import reach_loopback_directly
 
-PROMPT_WORDS, NEW_TOKENS = 32, 32
+MOST_CONNECTIONS = 1000  # The client's own limit. A request beyond it waits here, and that wait counts.
+_GUESS_METRICS = ("vllm:spec_decode_num_draft_tokens_total", "vllm:spec_decode_num_accepted_tokens_total")
 
 
-class _Answer(NamedTuple):
-    times: list[float]  # When it was asked for, then when each piece came.
-    tokens: int
-
-
-def _percentiles(seconds: list[float]) -> Percentiles | None:
-    return Percentiles(*np.percentile(seconds, [50, 90, 99]).tolist()) if seconds else None
-
-
-class Endpoint:
+class Endpoint(Target):
     """A server that speaks the OpenAI API, and a client that times its streams."""
 
-    def __init__(self, base_url: str, model: str | None = None) -> None:
+    def __init__(self, base_url: str, model: str | None = None, traffic: Traffic | None = None) -> None:
         try:
             url = urlsplit(base_url)
             is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
@@ -46,34 +39,41 @@ class Endpoint:
         reach_loopback_directly()
         self._client = openai.OpenAI(base_url=url.geturl(), api_key=key, max_retries=0, timeout=300)
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()  # No secrets.
-        self._words = (ASSETS / "sample.txt").read_text().split()
+        self._metrics_url = url._replace(path=f"{url.path.removesuffix('/v1')}/metrics").geturl()
+        self.traffic = traffic or Traffic()
+        # The longest of the user's prompts, so that one that does not fit is refused before any load.
+        first = max(self.traffic.prompts, key=len) if self.traffic.prompts else self.traffic.draw(1)[0]
         self._extra = {"ignore_eos": True}
         try:
             self._model = model or self._client.models.list().data[0].id
             try:
-                self._ask()  # Warms up, too.
+                self._ask(first)  # Warms up, too.
             except (openai.BadRequestError, openai.UnprocessableEntityError):
                 self._extra = {}  # ignore_eos is vLLM's addition.
-                self._ask()
+                self._ask(first)
         except (openai.OpenAIError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise self._failure(error) from None
         cpu = report.as_json(detect(), choose_variant(detect()))
-        self.results = EndpointResults(model=self._model, cpu=cpu, base_url=self._url, loads=[])
+        self.results = EndpointResults(
+            model=self._model, cpu=cpu, base_url=self._url, traffic=str(self.traffic), loads=[]
+        )
+        self.loads = self.results.loads
 
     def _failure(self, error: Exception) -> LabError:
         cause = " ".join(str(error).split())[:200]
+        if isinstance(error, openai.BadRequestError | openai.UnprocessableEntityError):
+            return LabError(f"{self._url} refused a request ({cause}) Try shorter ones, or other --prompts.")
         return LabError(
             f"{self._url} did not answer as an OpenAI endpoint ({cause}) Check the URL and LAB_API_KEY."
         )
 
-    def _ask(self, _: object = None) -> _Answer:
-        prompt = " ".join(random.choices(self._words, k=PROMPT_WORDS))  # New each time: no cache can help.
-        times, tokens = [time.perf_counter()], 0
+    def _ask(self, prompt: Prompt, planned: float | None = None) -> Answer:
+        times, tokens = [planned or time.perf_counter()], 0
         with self._client.completions.create(
             model=self._model,
             prompt=prompt,
-            max_tokens=NEW_TOKENS,
-            temperature=0,
+            max_tokens=self.traffic.output_len,
+            temperature=self.traffic.temperature,
             stream=True,
             stream_options={"include_usage": True},
             extra_body=self._extra,
@@ -84,24 +84,38 @@ class Endpoint:
                 tokens = chunk.usage.completion_tokens if chunk.usage else tokens
         if len(times) == 1:
             raise ValueError("the stream was empty.")
-        return _Answer(times, tokens or len(times) - 1)
+        return Answer(times, tokens or len(times) - 1)
 
-    def run(self, concurrency: int, rounds: int = 3) -> Load:
-        """Keep `concurrency` requests open until each client has had `rounds`; add that to `results`."""
-        start = time.perf_counter()
+    @contextmanager
+    def _clients(self, count: int) -> Iterator[ThreadPoolExecutor]:
+        clients = ThreadPoolExecutor(count)
         try:
-            with ThreadPoolExecutor(concurrency) as clients:
-                answers = list(clients.map(self._ask, range(concurrency * rounds)))
+            yield clients
         except (openai.OpenAIError, ValueError) as error:
             raise self._failure(error) from None
-        load = Load(
-            concurrency=concurrency,
-            requests=len(answers),
-            tokens_per_second=sum(answer.tokens for answer in answers) / (time.perf_counter() - start),
-            first_token=_percentiles([answer.times[1] - answer.times[0] for answer in answers]),
-            inter_token=_percentiles(
-                [b - a for answer in answers for a, b in itertools.pairwise(answer.times[1:])]
-            ),
-        )
-        self.results.loads.append(load)
-        return load
+        finally:
+            clients.shutdown(cancel_futures=True)
+
+    def _closed_loop(self, prompts: list[Prompt], clients: int) -> list[Answer]:
+        with self._clients(clients) as pool:
+            return list(pool.map(self._ask, prompts))
+
+    def _open_loop(self, prompts: list[Prompt], planned: list[float]) -> list[Answer]:
+        answers: list[Answer] = []
+        sent: deque[Future[Answer]] = deque()
+        with self._clients(MOST_CONNECTIONS) as pool:
+            for prompt, moment in zip(prompts, planned, strict=True):
+                while sent and sent[0].done():  # So that a failure ends the run early.
+                    answers.append(sent.popleft().result())
+                time.sleep(max(0, moment - time.perf_counter()))
+                sent.append(pool.submit(self._ask, prompt, moment))
+            return answers + [request.result() for request in sent]
+
+    def _guesses(self) -> Guesses:
+        """From /metrics, if the server has that. Other users' requests count too."""
+        try:
+            text = self._client.get(self._metrics_url, cast_to=str, options={"timeout": 5})
+            samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+            return Guesses(*(int(sum(s.value for s in samples if s.name == name)) for name in _GUESS_METRICS))
+        except (openai.OpenAIError, ValueError):
+            return Guesses(0, 0)

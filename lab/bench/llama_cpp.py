@@ -4,10 +4,12 @@ import ctypes
 import importlib.util
 import tempfile
 import weakref
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from lab.bench.workloads import Generate, Rate
 from lab.errors import LabError
 from lab.models.checkpoint import Checkpoint
 from lab.models.shape import Shape
@@ -16,10 +18,22 @@ from lab.models.shape import Shape
 _FILE_TYPES = {"float32": "ALL_F32", "bfloat16": "MOSTLY_BF16", "float16": "MOSTLY_F16"}
 _FILE_TYPES |= {"int8": "MOSTLY_Q8_0", "int4": "MOSTLY_Q4_0"}
 _MOST_TOKENS = 2048
+# Which is faster depends on the CPU and the workload, so a fair comparison times both.
+_ATTENTION = {"flash": "LLAMA_FLASH_ATTN_TYPE_ENABLED", "plain": "LLAMA_FLASH_ATTN_TYPE_DISABLED"}
 
 
 def is_installed() -> bool:
     return all(importlib.util.find_spec(name) for name in ("llama_cpp", "gguf"))
+
+
+def keep_faster(rates: dict[str, Rate]) -> str | None:
+    """Of the rates of `LlamaCpp.engines`, leave the better one under "llama.cpp", and name its setting."""
+    both = {name: rates.pop(f"llama.cpp {name}") for name in _ATTENTION if f"llama.cpp {name}" in rates}
+    if not both:
+        return None
+    faster = max(both, key=lambda name: both[name].median)
+    rates["llama.cpp"] = both[faster]
+    return faster
 
 
 def _save_gguf(checkpoint: Checkpoint, path: Path) -> None:
@@ -84,9 +98,9 @@ class LlamaCpp:
         if not self._model:
             raise LabError(f"llama.cpp could not load {model} as {weight_format}. Use --no-peers.")
         self._batch = c.llama_batch_init(_MOST_TOKENS, 0, 1)
-        self._contexts: dict[int, object] = {}
+        self._contexts: dict[tuple[int, str], object] = {}
 
-        def free(model: object, batch: object, contexts: dict[int, object]) -> None:
+        def free(model: object, batch: object, contexts: dict[tuple[int, str], object]) -> None:
             for context in contexts.values():
                 c.llama_free(context)
             c.llama_batch_free(batch)
@@ -94,21 +108,27 @@ class LlamaCpp:
 
         weakref.finalize(self, free, self._model, self._batch, self._contexts)
 
-    def _context(self, sequences: int) -> object:
-        if sequences not in self._contexts:
+    def engines(self) -> dict[str, Generate]:
+        """One for each attention setting."""
+        return {f"llama.cpp {name}": partial(self.generate, attention=name) for name in _ATTENTION}
+
+    def _context(self, sequences: int, attention: str) -> object:
+        for unused in [key for key in self._contexts if key[0] != sequences]:  # Each holds a KV cache.
+            self._c.llama_free(self._contexts.pop(unused))
+        if (sequences, attention) not in self._contexts:
             options = self._c.llama_context_default_params()
             options.n_seq_max, options.n_ctx = sequences, max(2 * _MOST_TOKENS, sequences * 512)
             options.n_threads = options.n_threads_batch = self._threads
-            options.flash_attn_type = self._c.LLAMA_FLASH_ATTN_TYPE_ENABLED
-            self._contexts[sequences] = self._c.llama_init_from_model(self._model, options)
-        return self._contexts[sequences]
+            options.flash_attn_type = getattr(self._c, _ATTENTION[attention])
+            self._contexts[sequences, attention] = self._c.llama_init_from_model(self._model, options)
+        return self._contexts[sequences, attention]
 
-    def generate(self, prompts: list[list[int]], new: int) -> list[list[int]]:
+    def generate(self, prompts: list[list[int]], new: int, attention: str = "flash") -> list[list[int]]:
         if sum(map(len, prompts)) > _MOST_TOKENS:
             raise LabError(
                 f"The llama.cpp peer takes {_MOST_TOKENS} prompt tokens at most. Use a smaller workload."
             )
-        c, batch, context = self._c, self._batch, self._context(len(prompts))
+        c, batch, context = self._c, self._batch, self._context(len(prompts), attention)
         c.llama_memory_clear(c.llama_get_memory(context), False)
         texts = [list(prompt) for prompt in prompts]
         for step in range(new):

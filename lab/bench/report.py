@@ -1,8 +1,13 @@
 """Results as plain text, for a terminal or a notebook."""
 
-from lab.bench.results import FormatResult, Load, Results
+from lab.bench.load import SEARCH_STEPS
+from lab.bench.results import FormatResult, Load, LoadTest, Results, cost_of_a_million
 
 LOAD_HEADING = "clients  tokens/s  first token, ms (p50 p90 p99)  between tokens, ms (p50 p90 p99)"
+
+
+def three_figures(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:#.3g}"
 
 
 def describe(results: Results, result: FormatResult) -> str:
@@ -26,6 +31,10 @@ def describe(results: Results, result: FormatResult) -> str:
         for engine, rate in timing.rates.items():
             if engine != "lab":
                 line += f"  {ours.median / rate.median:5.1f}x {engine} ({rate.median:,.1f})"
+        if timing.llama_cpp_attention:
+            line += f" with {timing.llama_cpp_attention} attention"
+        if results.price:
+            line += f"; a million cost {three_figures(cost_of_a_million(results.price, ours.median))}"
         lines.append(line)
     if result.is_noisy:
         lines.append("  The rounds differ widely: the machine is noisy. Stop other work, or run more rounds.")
@@ -41,8 +50,45 @@ def heading(results: Results) -> str:
 
 
 def describe_load(load: Load) -> str:
+    """A row under `LOAD_HEADING`."""
     first, between = (
         " ".join(f"{1000 * seconds:6.0f}" for seconds in vars(spread).values()) if spread else "none"
         for spread in (load.first_token, load.inter_token)
     )
     return f"{load.concurrency:7}{load.tokens_per_second:10,.0f}{first:>31}{between:>34}"
+
+
+def table_heading(results: LoadTest) -> str:
+    """`LOAD_HEADING`, and the further columns of `lab bench`."""
+    heading = f"{LOAD_HEADING}  whole, s (p90)"
+    if results.price:
+        heading += "  a million cost"
+    return heading
+
+
+def table_row(results: LoadTest, load: Load) -> str:
+    row = describe_load(load)
+    if load.whole_answer:
+        row += f"{load.whole_answer.p90:16.2f}"
+    if results.price:
+        row += f"{three_figures(cost_of_a_million(results.price, load.tokens_per_second)):>16}"
+    if load.request_rate or load.is_burst:
+        row += f"  {load.name}"
+    if load.guesses:
+        row += f"  {load.guesses.share:.0%} of {load.guesses.drafted:,} guesses accepted"
+    return row
+
+
+def verdict(results: LoadTest, weight_format: str | None) -> str:
+    """What the search for a latency found."""
+    limit = f"90% of answers within {results.max_latency:g} s"
+    best = results.highest_within_latency(weight_format)
+    if best is None:
+        return f"No rate that was tried kept {limit}. Allow longer, or ask for shorter answers."
+    text = f"The highest rate that kept {limit}: {best.name}, {best.tokens_per_second:,.0f} tokens/s."
+    if results.price:
+        cost = three_figures(cost_of_a_million(results.price, best.tokens_per_second))
+        text += f" A million cost {cost}."
+    if all(load.is_within(results.max_latency or 0) for load in results.loads[-SEARCH_STEPS:]):
+        text += " No rate failed: with a larger --num-prompts, the search may go higher."
+    return text

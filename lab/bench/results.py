@@ -1,22 +1,30 @@
 """A benchmark's results, and their file. docs/formats.md describes it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from lab.bench.limits import Cost
 from lab.bench.startup import Startup
+from lab.bench.traffic import Traffic
 from lab.bench.workloads import Rate, Workload
+from lab.errors import InputError
 from lab.storage import Stored
 
 NOISY_SPREAD = 0.2  # Shown as ±10%.
+
+
+def cost_of_a_million(price_an_hour: float, tokens_per_second: float) -> float:
+    return price_an_hour * 1e6 / (3600 * tokens_per_second)
 
 
 class Timing(BaseModel):
     workload: Workload
     cost: Cost
     rates: dict[str, Rate]  # By engine.
+    llama_cpp_attention: str | None = None  # The faster of its two settings, which `rates` holds.
 
 
 class FormatResult(BaseModel):
@@ -42,12 +50,41 @@ class Percentiles:
     p99: float
 
 
+@dataclass(frozen=True)
+class Guesses:
+    """Tokens that speculation proposed, and those of them that were right."""
+
+    drafted: int
+    accepted: int
+
+    @property
+    def share(self) -> float:
+        return self.accepted / self.drafted
+
+
 class Load(BaseModel):
-    concurrency: int
+    concurrency: int  # The clients; in an open loop, the most requests that were open at once.
     requests: int
     tokens_per_second: float
     first_token: Percentiles | None
     inter_token: Percentiles | None
+    whole_answer: Percentiles | None = None
+    seconds: float | None = None
+    request_rate: float | None = None
+    is_burst: bool = False  # Every request came at the start.
+    guesses: Guesses | None = None
+    weight_format: str | None = None
+
+    @property
+    def name(self) -> str:
+        if self.is_burst:
+            return f"{self.requests} at once"
+        if self.request_rate:
+            return f"{self.request_rate:.3g} requests/s"
+        return "1 client" if self.concurrency == 1 else f"{self.concurrency} clients"
+
+    def is_within(self, latency: float) -> bool:
+        return self.whole_answer is not None and self.whole_answer.p90 <= latency
 
 
 class _Stored(Stored):
@@ -55,6 +92,8 @@ class _Stored(Stored):
 
     model: str
     cpu: dict[str, Any]  # Of the machine that ran the command.
+    kind: str
+    price: float | None = None  # Of an hour.
 
 
 class Results(_Stored):
@@ -69,7 +108,38 @@ class Results(_Stored):
         )
 
 
-class EndpointResults(_Stored):
+class LoadTest(_Stored):
+    traffic: str = str(Traffic())  # In words. The prompts themselves are never stored.
+    max_latency: float | None = None
+    loads: list[Load]
+
+    def highest_within_latency(self, weight_format: str | None) -> Load | None:
+        within = [
+            load
+            for load in self.loads
+            if load.request_rate and load.weight_format == weight_format
+            if self.max_latency and load.is_within(self.max_latency)
+        ]
+        return max(within, key=lambda load: load.request_rate or 0, default=None)
+
+
+class EndpointResults(LoadTest):
     kind: Literal["endpoint"] = "endpoint"
     base_url: str
-    loads: list[Load]
+
+
+class LoadResults(LoadTest):
+    kind: Literal["load"] = "load"
+    threads: int
+    speculative_config: dict[str, Any] | None = None
+
+
+def load_any(path: Path) -> Results | EndpointResults | LoadResults:
+    match _Stored.load(path).kind:
+        case "engine":
+            return Results.load(path)
+        case "endpoint":
+            return EndpointResults.load(path)
+        case "load":
+            return LoadResults.load(path)
+    raise InputError(f"{path} is not a result of `lab bench`. Give a file that its --json wrote.")

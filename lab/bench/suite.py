@@ -46,13 +46,17 @@ class Suite:
                 if name != "float32":  # Which is the reference itself.
                     errors["transformers"] = accuracy.mean_error(peer.logprobs(tokens), self._expected)
             if self.peers and llama_cpp.is_installed():
-                engines["llama.cpp"] = llama_cpp.LlamaCpp(self.model, name, self.library.threads).generate
+                engines |= llama_cpp.LlamaCpp(self.model, name, self.library.threads).engines()
             peak, timings = limits.peak_flops(self.library, name), []  # And again afterwards.
             for workload in self.workloads:
                 bar.update()
-                rates = measure(engines, workload, config.shape.vocabulary, self.rounds)
+                rivals = engines
+                if workload.temperature:  # What sampling costs shows beside our own greedy answers.
+                    rivals = {"lab": lab_generate(llm, workload.temperature), "greedy": engines["lab"]}
+                rates = measure(rivals, workload, config.shape.vocabulary, self.rounds)
+                attention, cost = llama_cpp.keep_faster(rates), limits.cost_of(llm.engine, workload)
                 timings.append(
-                    Timing(workload=workload, cost=limits.cost_of(llm.engine, workload), rates=rates)
+                    Timing(workload=workload, cost=cost, rates=rates, llama_cpp_attention=attention)
                 )
             bar.update()
             result = FormatResult(

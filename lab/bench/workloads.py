@@ -4,7 +4,8 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from lab.engine.dtypes import canonical
 from lab.engine.llm import LLM
@@ -12,7 +13,7 @@ from lab.engine.params import SamplingParams
 from lab.errors import InputError, LabError
 from lab.kernels.abi import FORMATS, QUANTIZED
 
-# Given prompts as token ids, makes exactly that many new tokens for each, greedily.
+# Given prompts as token ids, makes exactly that many new tokens for each.
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 
@@ -24,6 +25,7 @@ class Workload:
     sequences: int
     prompt: int
     new: int
+    temperature: float = 0
 
     @property
     def tokens(self) -> int:
@@ -35,6 +37,7 @@ PREFILL = Workload("prefill", sequences=1, prompt=256, new=1)
 DECODE = Workload("decode", sequences=1, prompt=1, new=24)
 BATCH = Workload("batch", sequences=16, prompt=1, new=12)
 WORKLOADS = (PREFILL, DECODE, BATCH)
+SAMPLED = replace(BATCH, name="sampled", temperature=1)  # Greedy answers hide what sampling costs.
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,15 @@ def format_named(name: str) -> str:
         raise InputError(f"Unknown format {name!r}. Choose from {', '.join(FORMATS)}.") from None
 
 
-def load_llm(model: str, weight_format: str) -> LLM:
+def load_llm(model: str, weight_format: str, **options: Any) -> LLM:
     if weight_format in QUANTIZED:
-        return LLM(model, quantization=weight_format, enable_prefix_caching=False)
-    return LLM(model, dtype=weight_format, enable_prefix_caching=False)
+        return LLM(model, quantization=weight_format, enable_prefix_caching=False, **options)
+    return LLM(model, dtype=weight_format, enable_prefix_caching=False, **options)
 
 
-def lab_generate(llm: LLM) -> Generate:
+def lab_generate(llm: LLM, temperature: float = 0) -> Generate:
     def generate(prompts: list[list[int]], new: int) -> list[list[int]]:
-        params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True)
+        params = SamplingParams(temperature=temperature, max_tokens=new, ignore_eos=True)
         results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
         return [result.outputs[0].token_ids for result in results]
 

@@ -7,13 +7,15 @@ import pytest
 
 from lab import LLM, LabError
 from lab.bench import accuracy, limits, llama_cpp, report
+from lab.bench.compare import compare
 from lab.bench.endpoint import Endpoint
 from lab.bench.peers import Transformers
 from lab.bench.results import EndpointResults, Results
+from lab.bench.traffic import Traffic
 from lab.bench.workloads import Rate, Workload, lab_generate, measure, time_once
 from lab.course.display import plots
 from lab.course.faults.processes import Server
-from tests.support import edit_json, lab, largest_error, save_tiny_model
+from tests.support import ROOT, edit_json, lab, largest_error, save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +23,8 @@ def saved(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny, tmp_path_factory.mktemp("bench") / "model")
     edit_json(folder / "config.json", max_position_embeddings=512)
     path = folder.parent / "results.json"
-    run = lab("bench", "--model", folder, "--formats", "float32,int8", "--rounds", 1, "--json", path)
+    options = ["--formats", "float32,int8", "--rounds", 1, "--price", 0.5, "--json", path]
+    run = lab("bench", "--model", folder, *options)
     assert run.returncode == 0, run.stderr
     return path, run.stdout
 
@@ -35,6 +38,9 @@ def test_the_saved_file_holds_what_was_printed(saved):
     for result in results.formats:
         assert report.describe(results, result) in printed
         assert ("transformers" in result.timings[0].rates) == (result.name == "float32")
+        sampled = result.timings[-1]
+        assert (sampled.workload.temperature, list(sampled.rates)) == (1, ["lab", "greedy"])
+        assert f"cost {report.three_figures(0.5e6 / 3600 / sampled.rates['lab'].median)}" in printed
         assert result.startup.memory_bytes >= result.weight_bytes
     assert "int8 decode" in plots.roofline(results).alt
     assert "batch, transformers" in plots.speeds(results).alt
@@ -56,6 +62,15 @@ def test_a_file_that_cannot_be_read_says_why(saved, tmp_path, change, complaint)
     edit_json(path, **change)
     with pytest.raises(LabError, match=complaint):
         Results.load(path)
+
+
+def test_a_released_file_compares_with_a_new_one(saved):
+    old = ROOT / "tests/released/df624c5/stored/benchmark.json"
+    table = compare(old, saved[0])
+    a, b = (Results.load(path).formats[1].timings[1].rates["lab"].median for path in (old, saved[0]))
+    (row,) = [line for line in table.splitlines() if line.startswith("int8 decode")]
+    assert row.split("tokens/s")[1].split()[:3] == [*map(report.three_figures, (a, b)), f"{b / a:.2f}"]
+    assert "int8 decode (1 x 1+24): cost of a million" in compare(old, saved[0], price=2)
 
 
 def test_the_cost_of_one_token(tiny_llm):
@@ -82,13 +97,18 @@ def test_an_engine_that_stops_early_gets_no_rate():
         time_once(lambda prompts, new: [[0]], Workload("w", 1, 1, 4), 10)
 
 
-def test_an_endpoint_is_measured_from_outside(saved, tmp_path):
+def test_an_endpoint_is_measured_from_outside(saved, tmp_path, monkeypatch):
     server = Server(str(saved[0].parent / "model"), "--api-key", "secret")
     try:
         with pytest.raises(LabError, match="401"):
             Endpoint(server.url)
         options = ["--concurrency", "1,3", "--rounds", 2, "--json", tmp_path / "out.json"]
         run = lab("bench", "--base-url", server.url, *options, env=os.environ | {"LAB_API_KEY": "secret"})
+        with monkeypatch.context() as patch:
+            patch.setenv("LAB_API_KEY", "secret")
+            paced = Endpoint(server.url, traffic=Traffic(input_len=5, output_len=7)).run_at(200, requests=6)
+            with pytest.raises(LabError, match=r"refused a request .*context"):
+                Endpoint(server.url, traffic=Traffic(prompts=("short", "long " * 200)))
     finally:
         assert server.stop() == 0
     assert run.returncode == 0, run.stderr
@@ -96,6 +116,7 @@ def test_an_endpoint_is_measured_from_outside(saved, tmp_path):
     assert [(load.concurrency, load.requests) for load in loads] == [(1, 2), (3, 6)]
     assert all(0 < load.first_token.p50 <= load.first_token.p99 for load in loads)
     assert report.describe_load(loads[1]) in run.stdout
+    assert (paced.request_rate, paced.tokens_per_second * paced.seconds) == (200, pytest.approx(6 * 7))
     assert "secret" not in (tmp_path / "out.json").read_text()
 
 
@@ -110,6 +131,12 @@ def test_an_endpoint_that_is_not_there():
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])
 def test_the_llama_cpp_peer_runs_the_same_model(kind, tmp_path):
     folder, prompts = str(save_tiny_model(tmp_path, kind, hidden_size=256)), [[1, 2, 3], [9, 8, 7]]
-    assert llama_cpp.LlamaCpp(folder, "float32", 2).generate(prompts, 4) == lab_generate(LLM(folder))(
-        prompts, 4
-    )
+    engines = llama_cpp.LlamaCpp(folder, "float32", 2).engines()
+    expected = lab_generate(LLM(folder))(prompts, 4)
+    assert [generate(prompts, 4) for generate in engines.values()] == [expected, expected]
+
+
+def test_llama_cpp_gets_its_faster_attention():
+    rates = {"lab": Rate((5,)), "llama.cpp flash": Rate((1, 2, 9)), "llama.cpp plain": Rate((3, 3, 3))}
+    assert llama_cpp.keep_faster(rates) == "plain"
+    assert rates == {"lab": Rate((5,)), "llama.cpp": Rate((3, 3, 3))}

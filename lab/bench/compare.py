@@ -1,0 +1,105 @@
+"""Sets two saved runs side by side."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from lab.bench.report import three_figures
+from lab.bench.results import EndpointResults, LoadResults, Results, cost_of_a_million, load_any
+from lab.errors import InputError
+
+Run = Results | EndpointResults | LoadResults
+
+
+class Figure(NamedTuple):
+    value: float
+    rounds: tuple[float, ...] = ()
+
+
+def compare(first: Path, second: Path, price: float | None = None) -> str:
+    """A table of every figure that both runs have. `price` takes the place of those that they stored."""
+    a, b = load_any(first), load_any(second)
+    if isinstance(a, Results) != isinstance(b, Results):
+        raise InputError(
+            f"One of {first} and {second} is a load test, and the other is not. Compare two of a kind."
+        )
+    # With one format each, or a server's unknown one, it is the two runs' formats that are being compared.
+    by_format = max(len(_formats(a)), len(_formats(b))) > 1
+    if by_format and None in _formats(a) | _formats(b):
+        raise InputError("A server's run can be compared with a run of one format. Give --formats just one.")
+    ours, theirs = (_figures(run, price or run.price, by_format) for run in (a, b))
+    shared = [name for name in ours if name in theirs]
+    if not shared:
+        raise InputError(f"{first} and {second} measured nothing in common. Run both with the same flags.")
+
+    width = max(map(len, shared))
+    lines = [f"A: {first}: {_title(a)}", f"B: {second}: {_title(b)}"]
+    if not isinstance(a, Results) and not isinstance(b, Results) and a.traffic != b.traffic:
+        lines.append(f"The traffic differs. A: {a.traffic}. B: {b.traffic}.")
+    lines.append(f"{'':{width}}{'A':>11}{'B':>11}{'B / A':>8}")
+    lines += [f"{name:{width}}{_cells(ours[name], theirs[name])}" for name in shared]
+    if unmatched := len(ours.keys() ^ theirs.keys()):
+        lines.append(f"Figures that only one run has, and that are left out: {unmatched}.")
+    return "\n".join(lines)
+
+
+def _formats(run: Run) -> set[str | None]:
+    if isinstance(run, Results):
+        return {result.name for result in run.formats}
+    return {load.weight_format for load in run.loads}
+
+
+def _title(run: Run) -> str:
+    if isinstance(run, EndpointResults):
+        return f"{run.model} at {run.base_url}"
+    formats = ", ".join(sorted(map(str, _formats(run))))
+    title = f"{run.model} in {formats} on {run.cpu.get('name') or run.cpu.get('architecture')}"
+    if isinstance(run, LoadResults) and run.speculative_config:
+        return f"{title}, {run.threads} threads, with speculation"
+    return f"{title}, {run.threads} threads"
+
+
+def _figures(run: Run, price: float | None, by_format: bool) -> dict[str, Figure]:
+    figures: dict[str, Figure] = {}
+
+    def add(weight_format: str | None, name: str, figure: Figure) -> None:
+        figures[f"{weight_format} {name}" if by_format else name] = figure
+
+    def add_speed(weight_format: str | None, name: str, speed: Figure) -> None:
+        add(weight_format, f"{name}: tokens/s", speed)
+        if price and speed.value > 0:
+            add(weight_format, f"{name}: cost of a million", Figure(cost_of_a_million(price, speed.value)))
+
+    if isinstance(run, Results):
+        for result in run.formats:
+            for timing in result.timings:
+                work, rate = timing.workload, timing.rates.get("lab")
+                if rate and rate.rounds:
+                    name = f"{work.name} ({work.sequences} x {work.prompt}+{work.new})"
+                    add_speed(result.name, name, Figure(rate.median, rate.rounds))
+            add(result.name, "start to first token, s", Figure(result.startup.seconds))
+            add(result.name, "memory, MB", Figure(result.startup.memory_bytes / 1e6))
+            if "lab" in result.errors:
+                add(result.name, "error in log-probability", Figure(result.errors["lab"]))
+        return figures
+
+    for load in run.loads:
+        add_speed(load.weight_format, load.name, Figure(load.tokens_per_second))
+        waits = {"first token": load.first_token, "between tokens": load.inter_token}
+        for wait, spread in (waits | {"whole answer": load.whole_answer}).items():
+            if spread:
+                add(load.weight_format, f"{load.name}: {wait}, p90 ms", Figure(1000 * spread.p90))
+        if load.guesses and load.guesses.drafted:
+            add(load.weight_format, f"{load.name}: guesses accepted, %", Figure(100 * load.guesses.share))
+    for weight_format in sorted(_formats(run), key=str):
+        if (best := run.highest_within_latency(weight_format)) and best.request_rate:
+            add(weight_format, f"most requests/s within {run.max_latency:g} s", Figure(best.request_rate))
+    return figures
+
+
+def _cells(a: Figure, b: Figure) -> str:
+    cells = "".join(f"{three_figures(each.value):>11}" for each in (a, b))
+    if a.value:
+        cells += f"{b.value / a.value:8.2f}"
+    if a.rounds and b.rounds and min(a.rounds) <= max(b.rounds) and min(b.rounds) <= max(a.rounds):
+        cells += "  the rounds overlap"
+    return cells
