@@ -35,7 +35,13 @@ def pytest_runtest_call(item):
 
 @pytest.fixture(autouse=True)
 def _default_settings(monkeypatch):
-    for name in ("LAB_THREADS", "LAB_API_KEY", "VLLM_CPU_KVCACHE_SPACE", "VLLM_CPU_OMP_THREADS_BIND"):
+    for name in (
+        "LAB_THREADS",
+        "LAB_BFLOAT16",
+        "LAB_API_KEY",
+        "VLLM_CPU_KVCACHE_SPACE",
+        "VLLM_CPU_OMP_THREADS_BIND",
+    ):
         monkeypatch.delenv(name, raising=False)
 
 

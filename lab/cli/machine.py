@@ -12,7 +12,7 @@ from rich.text import Text
 from lab.cpu import choose_variant, detect, read, report
 from lab.cpu.resources import choose_threads
 from lab.cpu.variants import candidates, variant_named
-from lab.kernels import builder, loader
+from lab.kernels import builder, loader, widening
 from lab.kernels.abi import FORMATS
 
 
@@ -35,7 +35,7 @@ def cpu(
 ) -> None:
     """Show what a CPU can do, and which kernels it gets."""
     found = detect() if source is None else read(source)
-    variant = candidates(found)[0] if source is None else choose_variant(found)
+    variant = widening.settle(found, candidates(found)[0]) if source is None else choose_variant(found)
     if as_json:
         print(json.dumps(report.as_json(found, variant), indent=2))
         return
@@ -58,8 +58,10 @@ def build(
         chosen = variant_named(variant)
         path = builder.build(chosen, echo=tqdm.write)
     else:
-        chosen, path = loader.build_best(echo=tqdm.write)
+        chosen, path = loader.build_fastest(echo=tqdm.write)
     print(f"The {chosen.name} kernels are ready after {time.perf_counter() - start:.1f} s: {path}")
+    if chosen.bfloat16_note:
+        print(f"bfloat16: {chosen.bfloat16_note}")
 
 
 def selftest(

@@ -38,11 +38,13 @@ def summary(cpu: Cpu, variant: Variant) -> dict[str, str]:
         f"{count} {unit}s" if count > 1 else f"1 {unit}" for unit, count in counts.items() if count
     )
     natives = {"bfloat16": cpu.native_bfloat16, "float16": cpu.native_float16, "int8": cpu.native_int8}
+    decided = {"bfloat16": variant.bfloat16_note} if variant.bfloat16_note else {}
     return {
         "CPU": f"{cpu.name or 'unnamed'} ({cpu.architecture})",
         "Topology": topology or "unknown",
         **{f"Native {dtype}": "yes" if native else "no" for dtype, native in natives.items()},
         "Variant": variant.name,
+        **decided,
         "Advice": advice(cpu, variant),
     }
 

@@ -1,7 +1,7 @@
 """The builds of the kernels, and which of them a CPU can run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from lab.cpu.description import Cpu
 from lab.errors import InputError
@@ -16,9 +16,16 @@ class Variant:
     needs: tuple[str, ...]  # The CPU flags without which it would die of SIGILL.
     flags: tuple[str, ...]  # Never -march=native: a library must not depend on who built it.
     native_bfloat16: bool = False
+    # Whether this machine uses its bfloat16 instructions, and why. lab/kernels/widening.py decides.
+    bfloat16_note: str | None = field(default=None, compare=False, repr=False)
 
     def runs_on(self, cpu: Cpu) -> bool:
         return self.architecture in (None, cpu.architecture) and cpu.features.issuperset(self.needs)
+
+    def widened(self) -> "Variant":
+        """The same build without its bfloat16 instructions. It keeps those for int8."""
+        flags = tuple(flag.removesuffix("+bf16") for flag in self.flags if flag != "-mavx512bf16")
+        return replace(self, flags=flags, native_bfloat16=False)
 
 
 def _x86(name: str, *needs: str) -> Variant:

@@ -29,6 +29,7 @@ class Config:
     capacity: Capacity
     prefix_caching: bool
     notes: tuple[str, ...]  # Each setting that had to be lowered, and why.
+    bfloat16_note: str | None = None  # Whether the CPU's bfloat16 instructions are used, and why.
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -37,6 +38,8 @@ class Config:
     def lines(self) -> list[str]:
         tokens = self.capacity.blocks * BLOCK
         lines = [str(self.dtype)]
+        if self.bfloat16_note and self.dtype.chosen == "bfloat16":
+            lines.append(f"bfloat16: {self.bfloat16_note}")
         if self.quantization:
             lines.append(f"weights: matrices quantized to {self.quantization}")
         lines.append(
@@ -78,4 +81,5 @@ def resolve(options: Options, checkpoint: Checkpoint, library: Library, threads:
         capacity,
         options.enable_prefix_caching,
         room.notes + threads.notes,
+        library.variant.bfloat16_note,
     )

@@ -16,7 +16,7 @@ from lab.cpu import Variant, detect
 from lab.cpu.resources import Threads, choose_threads, move_to, running_on
 from lab.cpu.variants import candidates
 from lab.errors import LabError
-from lab.kernels import abi
+from lab.kernels import abi, widening
 from lab.kernels.builder import BuildError, Echo, build
 
 logger = logging.getLogger(__name__)
@@ -139,5 +139,12 @@ def build_best(variant: str | None = None, echo: Echo | None = None) -> tuple[Va
     # endregion: build-best
 
 
+def build_fastest(variant: str | None = None, echo: Echo | None = None) -> tuple[Variant, Path]:
+    """The best variant, built again without its bfloat16 instructions if this CPU's are slow."""
+    best, path = build_best(variant, echo)
+    settled = widening.settle(detect(), best, lambda: widening.measure(NativeLibrary(best, path, Threads(1))))
+    return settled, path if settled == best else build(settled, echo=echo)
+
+
 def load(variant: str | None = None, threads: Threads | None = None) -> NativeLibrary:
-    return NativeLibrary(*build_best(variant), threads or choose_threads())
+    return NativeLibrary(*build_fastest(variant), threads or choose_threads())

@@ -16,7 +16,7 @@ from typing import Any
 from lab.cpu.resources import free_memory
 from lab.engine.options import Options
 from lab.errors import LabError
-from lab.kernels.loader import build_best
+from lab.kernels.loader import build_fastest
 from lab.models.architectures import architecture_of
 from lab.models.checkpoint import Checkpoint
 from lab.server.gate import Gate
@@ -187,7 +187,7 @@ def serve_replicas(
     if not address:  # Fail, download and build once, and where the user can see it.
         architecture_of(checkpoint := Checkpoint(model, options.trust_remote_code))
         checkpoint.fetch()
-        build_best()
+        build_fastest()
 
     with (
         _connected(address),

@@ -8,7 +8,8 @@ from lab.cpu.resources import Threads
 from lab.cpu.variants import runnable_variants
 from lab.kernels import reference, selftest
 from lab.kernels.abi import ACTIVATIONS, FLOAT_DTYPES, FORMATS, QUANTIZED
-from lab.kernels.loader import load
+from lab.kernels.builder import build
+from lab.kernels.loader import NativeLibrary
 from lab.kernels.ops import Ops
 from lab.kernels.program import Call, Program
 from tests.support import sanitized_library, software_bf16_library
@@ -24,7 +25,8 @@ SANITIZERS = [pytest.param(name, marks=pytest.mark.ci) for name in ("address,und
 @pytest.fixture(scope="module", params=NAMES + SANITIZERS)
 def ops(request, tmp_path_factory):
     if request.param in VARIANTS:
-        yield Ops(load(request.param, threads=Threads(3)))
+        variant = VARIANTS[request.param]  # With its bfloat16 instructions, even where they are slow.
+        yield Ops(NativeLibrary(variant, build(variant), Threads(3)))
     elif request.param == "software_bf16":
         yield Ops(software_bf16_library())
     else:

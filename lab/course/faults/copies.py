@@ -28,6 +28,7 @@ def environment_in(folder: Path) -> dict[str, str]:
     environment = {
         name: value for name, value in os.environ.items() if name not in ("LAB_MODEL", "LAB_VARIANT")
     }
+    environment["LAB_BFLOAT16"] = "native"  # As in the incidents, the CPU's flags alone decide.
     # PYTHONPATH is split at colons, and has no way to quote one.
     environment["PYTHONPATH"] = "." if os.pathsep in str(folder) else str(folder)
     # No .pyc files: they are matched by time and size, and can miss a quick edit.

@@ -14,6 +14,7 @@ from lab.cpu import detect
 from lab.cpu.resources import address_limit, choose_threads, free_memory
 from lab.cpu.variants import candidates
 from lab.errors import LabError
+from lab.kernels import widening
 from lab.kernels.builder import BuildError
 from lab.kernels.folders import cache_folder, runnable_cache
 from lab.kernels.toolchain import find_compiler, which
@@ -65,8 +66,8 @@ class Verdict(BaseModel):
 
 def _cpu() -> _Result:
     cpu = detect()
-    variant = candidates(cpu)[0]
-    how = "native" if variant.native_bfloat16 else "widened"
+    variant = widening.settle(cpu, candidates(cpu)[0])
+    how = variant.bfloat16_note or "widened"
     detail = f"{cpu.name or cpu.architecture}: {variant.name} kernels, bfloat16 {how}, {choose_threads()}"
     if variant.name == "scalar":
         return "warning", detail, "Everything runs, but slowly: these kernels use no vector instructions."

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from lab.cpu import VARIANTS, detect
 from lab.kernels.builder import BuildError, build
+from lab.kernels.loader import build_fastest
 from lab.models import DEFAULT_MODEL, default_model
 from lab.models.architectures import architecture_of
 from lab.models.checkpoint import Checkpoint
@@ -27,3 +28,5 @@ def prepare(models: Sequence[str]) -> Iterator[str]:
                 if variant.architecture is None:
                     raise
                 yield f"{variant.name} kernels: skipped, since they did not compile ({error.cause})"
+    if note := build_fastest()[0].bfloat16_note:
+        yield f"bfloat16: {note}"
