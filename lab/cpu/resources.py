@@ -16,6 +16,7 @@ from lab.errors import InputError
 ROOT = Path("/")  # Where /proc and /sys are.
 BIND = "VLLM_CPU_OMP_THREADS_BIND"
 _memory_share: int | None = None  # Bytes, in a process that has been given a part of the machine.
+_current_cpu = getattr(ctypes.PyDLL(None), "sched_getcpu", None)
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,11 @@ def move_to(cpus: Collection[int]) -> None:
     if cpus and hasattr(os, "sched_setaffinity"):
         with suppress(OSError):  # A CPU can go offline, and a cpuset can shrink.
             os.sched_setaffinity(0, cpus)
+
+
+def is_on(cpus: Collection[int]) -> bool:
+    """Whether the calling thread is on one of these CPUs at this moment. Only Linux can tell."""
+    return _current_cpu is not None and _current_cpu() in cpus
 
 
 @contextmanager

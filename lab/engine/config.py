@@ -60,6 +60,7 @@ def resolve(options: Options, checkpoint: Checkpoint, library: Library, threads:
         chunked,
         options.max_num_batched_tokens,
         options.max_num_seqs,
+        threads.count,
     )
 
     tokens = options.max_num_batched_tokens or max(STEP_TOKENS, 0 if chunked else room.context)

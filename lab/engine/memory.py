@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lab.cpu.resources import free_addresses, free_memory
 from lab.engine.options import STEP_TOKENS
 from lab.errors import InputError, LabError
-from lab.kernels.abi import BITS, BLOCK
+from lab.kernels.abi import BITS, BLOCK, STRIP
 from lab.models.architectures import architecture_of, count_sensitive_weights, count_weights
 from lab.models.checkpoint import Checkpoint
 from lab.models.shape import Shape
@@ -16,6 +16,9 @@ GIB = 1 << 30
 DEFAULT_CACHE_GIB = 4
 WORKING_MEMORY = GIB // 4  # Kept clear for Python, the tokenizer and sampling.
 SPARE_ADDRESSES = GIB // 2  # Reserved and mostly untouched: threads' stacks and heaps, the arena's end.
+# With under 4 tasks a thread, attention keeps a result for each span of 256 tokens: up to 12 queries of
+# 1,088 bytes (share_out_spans in paged_attention.cpp). This is what that comes to for a token and a thread.
+ATTENTION_BYTES = 4 * 12 * 1088 // 256
 
 
 class TooLargeError(LabError):
@@ -50,6 +53,14 @@ def scratch_bytes(checkpoint: Checkpoint, tokens: int, logit_rows: int) -> int:
     return 4 * (tokens * for_a_token + logit_rows * for_a_logit_row)
 
 
+def thread_bytes(checkpoint: Checkpoint) -> int:
+    """The most that each thread works in: a strip of weights as float32, or the sampler's weights and ids."""
+    shape = Shape.of(checkpoint.config)
+    inner: int = architecture_of(checkpoint).inner_size(checkpoint.config)
+    deepest = max(inner, shape.hidden, shape.heads * shape.head_size)
+    return 4 * max(STRIP * deepest, 2 * shape.vocabulary)
+
+
 def _asked_cache_bytes() -> int | None:
     if not (text := os.environ.get("VLLM_CPU_KVCACHE_SPACE")):
         return None
@@ -70,6 +81,7 @@ def fit(
     chunked: bool = True,
     step_tokens: int | None = None,
     sequences: int = 1,
+    threads: int = 1,
 ) -> Fit:
     shape, notes = Shape.of(checkpoint.config), []
     wanted = max_model_len or shape.context
@@ -81,8 +93,12 @@ def fit(
     cached = shape.cache_bytes_per_token(int(BITS[dtype]) // 8)
     tokens = min(step_tokens or STEP_TOKENS, sequences * wanted)
     scratch = scratch_bytes(checkpoint, tokens, min(tokens, max(sequences, STEP_TOKENS)))
-    # Unchunked, a step must hold a whole context, unless its size was given.
-    in_step = 0 if chunked or step_tokens else scratch_bytes(checkpoint, tokens=1, logit_rows=0)
+    scratch += threads * thread_bytes(checkpoint)
+    in_step = threads * ATTENTION_BYTES  # What a step needs for each token of the context.
+    if not (
+        chunked or step_tokens
+    ):  # Unchunked, a step must hold a whole context, unless its size was given.
+        in_step += scratch_bytes(checkpoint, tokens=1, logit_rows=0)
     free = free_memory()
     room = free - weight_bytes(checkpoint, quantization or dtype) - scratch - WORKING_MEMORY
     if room < (least := BLOCK * (cached + in_step)):

@@ -8,12 +8,12 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from lab.cpu import Variant, detect
-from lab.cpu.resources import Threads, choose_threads, move_to, running_on
+from lab.cpu.resources import Threads, choose_threads, is_on, move_to, running_on
 from lab.cpu.variants import candidates
 from lab.errors import LabError
 from lab.kernels import abi, widening
@@ -96,7 +96,8 @@ class NativeLibrary(Library):
     def run(self, ops: "ctypes.Array[abi.Op]") -> None:
         if os.getpid() != self._process:  # A forked child inherits the pool, but none of its threads.
             self._start_pool(self._threads)
-        with self._lock, running_on(self._home):
+        # The caller is usually still where its last run left it, and pinning takes three system calls.
+        with self._lock, nullcontext() if is_on(self._home) else running_on(self._home):
             status = self._c.lab_run(self._pool, ops, len(ops))  # ctypes lets go of the GIL here.
         if status != abi.OK:
             raise self.failure(status, self._c.lab_error().decode())

@@ -45,6 +45,11 @@ class Ops:
         self._run("rms_norm", out=out, x=x, weight=weight[None], epsilon=epsilon)
         return out
 
+    def rms_norm_heads(self, x: torch.Tensor, weight: torch.Tensor, epsilon: float = 1e-5) -> torch.Tensor:
+        out = x.clone()
+        self._run("rms_norm_heads", x=out, weight=weight[None], epsilon=epsilon)
+        return out
+
     def layer_norm(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, epsilon: float = 1e-5
     ) -> torch.Tensor:

@@ -14,6 +14,10 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float = 1e-5) -> to
     return (x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight.double()).float()
 
 
+def rms_norm_heads(x: torch.Tensor, weight: torch.Tensor, epsilon: float = 1e-5) -> torch.Tensor:
+    return rms_norm(x.reshape(-1, len(weight)), weight, epsilon).reshape(x.shape)
+
+
 def layer_norm(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, epsilon: float = 1e-5
 ) -> torch.Tensor:

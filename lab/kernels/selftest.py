@@ -38,6 +38,12 @@ def _rms_norm(ops: Ops, dtype: torch.dtype) -> Pairs:
         yield ops.rms_norm(x, weight), reference.rms_norm(x, weight)
 
 
+def _rms_norm_heads(ops: Ops, dtype: torch.dtype) -> Pairs:
+    for rows, heads, size in [(1, 1, 1), (3, 5, 35), (19, 2, 128)]:
+        x, weight = torch.randn(rows, heads * size), torch.randn(size).to(dtype)
+        yield ops.rms_norm_heads(x, weight), reference.rms_norm_heads(x, weight)
+
+
 def _layer_norm(ops: Ops, dtype: torch.dtype) -> Pairs:
     for rows, size, scale in [(1, 1, 1), (3, 35, 1e-3), (19, 576, 1), (2, 67, 28_000)]:
         arguments = (
@@ -189,6 +195,7 @@ def _conversions(ops: Ops, dtype: torch.dtype) -> Pairs:
 CHECKS: dict[str, tuple[Callable[[Ops, torch.dtype], Pairs], bool]] = {
     "embedding": (_embedding, True),
     "rms_norm": (_rms_norm, False),
+    "rms_norm_heads": (_rms_norm_heads, False),
     "layer_norm": (_layer_norm, False),
     "matmul": (_matmul, False),
     "gated_matmul": (_gated_matmul, False),

@@ -146,8 +146,8 @@ class Graph:
     def rms_norm_heads(self, qkv: Result, name: str, heads: range, epsilon: float) -> None:
         """RMSNorm on each of these heads by itself, in place."""
         weight = Operand(self._vector(f"{name}.weight", self.shape.head_size, self.dtype))
-        for head in (self._heads(qkv, index, 1) for index in heads):
-            self.calls.append(Call("rms_norm", out=head, x=head, weight=weight, epsilon=epsilon))
+        x = self._heads(qkv, heads.start, len(heads))
+        self.calls.append(Call("rms_norm_heads", x=x, weight=weight, epsilon=epsilon))
 
     def rms_norm(self, x: Result, name: str, epsilon: float) -> Result:
         out = Result(x.group, x.shape[1])

@@ -1,15 +1,18 @@
-// Many short loops on six threads, with pauses in which the workers fall asleep. With an argument,
-// the tasks share one counter, which is a race that ThreadSanitizer must find.
+// Many short loops on six threads, with pauses in which the workers fall asleep. Half of the
+// pools record them. With an argument, the tasks share one counter, which is a race that
+// ThreadSanitizer must find.
 #include <chrono>
 #include <thread>
 #include <vector>
 
 #include "pool.h"
+#include "recorder.h"
 
 int main(int count, char**) {
   const bool races = count > 1;
   for (int life = 0; life < 4; ++life) {
     lab::Pool pool(6, nullptr);
+    if (life % 2) pool.start_recording(0);
     for (int loop = 0; loop < 2000; ++loop) {
       std::vector<int> visits(loop % 40);
       pool.for_each(visits.size(), [&](int64_t task, int) {
@@ -20,5 +23,7 @@ int main(int count, char**) {
         if (times != 1 && !races) return 1;
       if (loop % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
+    for (const lab::Event& event : pool.stop_recording().events())
+      if (event.end == 0 || event.end < event.start) return 1;
   }
 }

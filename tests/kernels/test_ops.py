@@ -122,6 +122,7 @@ def test_bad_operands_are_refused_before_any_memory_is_touched(ops):
         lambda: ops.matmul(x, table, bias=torch.ones(4)),
         lambda: ops.rms_norm(x, torch.ones(7)),
         lambda: ops.rms_norm(x.half(), torch.ones(8)),
+        lambda: ops.rms_norm_heads(x, torch.ones(3)),
         lambda: ops.rotary(x, ints(3), torch.ones(3, 8)),
         lambda: ops.swiglu(torch.ones(1, 7)),
         lambda: ops.layer_norm(x, torch.ones(8), torch.ones(7)),
@@ -148,7 +149,7 @@ def test_the_library_reports_each_ops_names_and_which_ops_read_weights_or_the_ca
     assert library.signatures["rms_norm"].operands == ["out", "x", "weight"]
     assert (attention.integers, attention.reals) == (["head_size"], ["scale"])
     weights, cache = (
-        {"pack", "embedding", "rms_norm", "layer_norm", "matmul"},
+        {"pack", "embedding", "rms_norm", "rms_norm_heads", "layer_norm", "matmul"},
         {"reshape_and_cache", "paged_attention"},
     )
     assert library.storage_ops == weights | cache

@@ -64,3 +64,13 @@ def test_a_70b_model_in_int4_fits_where_it_has_room(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda: int(39.5 * memory.GIB))  # The weights, but no step.
     with pytest.raises(memory.TooLargeError):
         memory.fit(checkpoint, "bfloat16", "int4")
+
+
+def test_each_threads_scratch_comes_out_of_the_cache(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    checkpoint = Checkpoint(tmp_path)
+    monkeypatch.setattr(memory, "free_addresses", lambda: None)
+    monkeypatch.setattr(memory, "free_memory", lambda: 42 * memory.GIB)
+    one, many = (memory.fit(checkpoint, "bfloat16", "int4", threads=count).blocks for count in (1, 64))
+    block_bytes, widened_strip = 32 * 2 * 80 * 8 * 128 * 2, 64 * 28672 * 4
+    assert 63 * widened_strip < (one - many) * block_bytes < 2 * 63 * widened_strip

@@ -53,7 +53,13 @@ def _draw_stretches(axis: Axes, stretches: list[Stretch], threads: int, start: f
         colour, height = _LOOKS[name]
         outline = 0.3 if is_sparse else 0
         axis.broken_barh(
-            spans, (thread - height / 2, height), facecolor=colour, edgecolor="white", lw=outline, snap=False
+            spans,
+            (thread - height / 2, height),
+            facecolor=colour,
+            edgecolor="white",
+            lw=outline,
+            snap=False,
+            antialiased=is_sparse,
         )
     axis.set(xlim=(start * 1e3, end * 1e3), ylim=(threads - 0.5, -0.5), ylabel="thread")
     axis.set_yticks(range(0, threads, max(1, threads // 8)))

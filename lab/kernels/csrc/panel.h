@@ -73,9 +73,9 @@ struct WideningLayout : FloatLayout<T, float> {
     }
   }
 
-  // Writes the same strip as Tile<float> would have it.
-  static void widen_strip(float* target, const T* strip, int64_t depth) {
-    for (int64_t i = 0; i < depth * kStrip; i += kPanel) {
+  // Writes the first `columns` of a strip as Tile<float> would have them.
+  static void widen_strip(float* target, const T* strip, int64_t columns, int64_t depth) {
+    for (int64_t i = 0; i < depth * columns; i += kPanel) {
       Vec first, second;
       load_step(strip + i, first, second);
       store(target + i, first);

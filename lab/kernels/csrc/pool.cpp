@@ -55,7 +55,8 @@ struct Pool::State {
   std::mutex mutex;
   std::condition_variable alarm;
   std::vector<std::thread> workers;
-  std::vector<CacheLine> scratch;
+  std::unique_ptr<CacheLine[]> scratch;
+  size_t scratch_lines = 0;
   Recorder recorder;
 
   explicit State(int threads) : shares(threads) {}
@@ -63,9 +64,9 @@ struct Pool::State {
   // Works through the thread's own share, then helps with the others'. Claims start long and end
   // short, so that there are few of them and yet all threads finish together.
   void work(int thread) {
-    int64_t done = 0;
     for (size_t i = 0; i < shares.size(); ++i) {
       Share& share = shares[(thread + i) % shares.size()];
+      int64_t done = 0;
       for (int64_t left = share.unclaimed.load(); left > 0;) {
         const int64_t count = ceil_div(left, 4);
         if (!share.unclaimed.compare_exchange_weak(left, left - count)) continue;
@@ -74,8 +75,10 @@ struct Pool::State {
         done += count;
         left = share.unclaimed.load();
       }
+      // Report before looking further: a look at each of 63 other shares is a cache miss each, and
+      // the loop's end should not wait for those. Whoever ends the loop need not look at all.
+      if (done > 0 && unfinished.fetch_sub(done) == done) return;
     }
-    if (done) unfinished -= done;
   }
 
   void serve(int thread) {
@@ -165,8 +168,14 @@ const Recorder& Pool::stop_recording() {
 
 void* Pool::reserve(size_t bytes) {
   const size_t lines = ceil_div(bytes, sizeof(CacheLine));
-  if (state_->scratch.size() < lines) state_->scratch.resize(lines);
-  return state_->scratch.data();
+  if (state_->scratch_lines < lines) {
+    state_->scratch_lines = 0;
+    state_->scratch.reset();
+    // Not zeroed. So a page costs nothing until a thread writes it, and is then on its NUMA node.
+    state_->scratch.reset(new CacheLine[lines]);
+    state_->scratch_lines = lines;
+  }
+  return state_->scratch.get();
 }
 
 }  // namespace lab

@@ -30,11 +30,14 @@ class Pool {
     run(tasks, &body, call_body<Body>);
   }
 
-  // Calls body(row) for each row, eight to a task: fewer are not worth another core's time.
+  // Calls body(row) for each row. A row is little work, so a task has eight, unless that would
+  // leave a thread with none.
   template <class Body>
   void for_each_row(int64_t rows, const Body& body) {
-    for_each(ceil_div(rows, 8), [&](int64_t task, int) {
-      for (int64_t row = task * 8; row < smaller(rows, task * 8 + 8); ++row) body(row);
+    if (rows == 0) return;
+    const int64_t each = smaller(8, ceil_div(rows, threads_));
+    for_each(ceil_div(rows, each), [&](int64_t task, int) {
+      for (int64_t row = task * each; row < smaller(rows, (task + 1) * each); ++row) body(row);
     });
   }
 

@@ -118,9 +118,9 @@ struct QuantizedLayout {
     return group;
   }
 
-  // Writes the same strip with a byte for each code, which Tile<Int8>::multiply can read.
-  static void widen_strip(uint8_t* target, const uint8_t* strip, int64_t depth) {
-    const int64_t records = kStrip / kPanel * depth / kGroup;
+  // Writes a strip's first `columns` with a byte for each code, for Tile<Int8>::multiply to read.
+  static void widen_strip(uint8_t* target, const uint8_t* strip, int64_t columns, int64_t depth) {
+    const int64_t records = columns / kPanel * depth / kGroup;
     for (int64_t record = 0; record < records; ++record) {
       constexpr int kStepsInTwoRegisters = 2 * sizeof(Ints) / kPanel;
       for (int k = 0; k < kGroup; k += kStepsInTwoRegisters) {

@@ -22,7 +22,7 @@
 //   kDepthMultiple          the multiple that the depth is padded to
 //   pack_row                puts a row of x into a band
 //   Widened, widen_strip    the dtype that weights are multiplied as, and if that is not T, a way
-//                           to convert a whole strip
+//                           to convert a strip
 //
 // To that it adds `multiply`, which takes sums[Rows][Panels][2] from zero to the product of a band
 // and Panels panels. A floating-point tile also has `offset`, for where a weight lies in its panel,
@@ -75,10 +75,10 @@ WeightOf<T>* panel_of(const Tensor& matrix, int64_t column) {
   return static_cast<WeightOf<T>*>(matrix.data) + panel * Tile<T>::panel_size(padded_depth(matrix));
 }
 
-// The size of one of the matrix's strips, with its weights as T.
+// The size of one of the matrix's strips, or of so many of its columns, with its weights as T.
 template <class T>
-int64_t strip_bytes(const Tensor& matrix) {
-  return kStrip / kPanel * Tile<T>::panel_size(padded_depth(matrix)) * sizeof(WeightOf<T>);
+int64_t strip_bytes(const Tensor& matrix, int64_t columns = kStrip) {
+  return columns / kPanel * Tile<T>::panel_size(padded_depth(matrix)) * sizeof(WeightOf<T>);
 }
 
 }  // namespace lab

@@ -18,7 +18,7 @@
 //              :               :          :                               :
 //
 //   panel  the weights of kPanel columns, packed in the order in which they are read (panel.h)
-//   strip  the panels of kStrip columns
+//   strip  the panels of kStrip columns, or of fewer if the cache or the threads call for that
 //   band   up to kTileRows rows of x, packed too
 //   slab   as many bands as should stay in the L2 cache
 //   tile   the sums of one band by a panel or a few: as many as fit in the registers (tile.h)
@@ -63,7 +63,7 @@ struct Matmul : Arguments {
   bool has_bias() const { return bias.data != nullptr; }
 };
 
-// These three sizes are matters of tuning: each has a reason, but none follows from a formula.
+// These sizes are matters of tuning: each has a reason, but none follows from a formula.
 //
 // A slab is read again for every strip, so it should stay in the L2 cache while the weights stream
 // past. At a depth of 576, 96 rows of floats are 216 KiB. This is the most: a slab is whole bands.
@@ -74,6 +74,15 @@ constexpr int kFewRows = 2;
 // quarter of the multiplier's time on NEON, and every band repeats it. From this many rows on, it
 // pays to widen a strip once, for all the bands. The sums keep their bits.
 constexpr int kRowsWorthWidening = 32;
+// A strip is read again for every band, so it should stay in the L2 cache too. At a depth of 4,096,
+// 64 columns of floats would fill 1 MiB. A strip that is larger than this is narrowed.
+constexpr int64_t kStripBytes = 256 << 10;
+// Tasks for each thread: strips are narrowed to reach the first, and slabs lowered for the second.
+constexpr int kTasksWanted = 8, kTasksNeeded = 3;
+// A task packs this much of a band's depth, so that a batch's few bands occupy more threads.
+constexpr int kStepsToPack = 1024;
+// So few inputs, as in most of decode, are packed in less time than it takes to call other threads.
+constexpr int kInputsToPackAlone = 4096;
 
 // The rows of x, cut into bands and packed for the tile. The bands are as low as their number
 // allows: where a tile has room for 6, 13 rows run faster as 5 + 5 + 3 than as 6 + 6 + 1.
@@ -129,9 +138,8 @@ void finish_panel(const Matmul& op, const Vec sums[][2], int rows, int64_t row, 
 }
 
 // Asks for the part of out that finish_panel will write: like the weights, it is in no cache yet.
-template <int Rows, int Columns>
-LAB_INLINE void prefetch_out(const Matmul& op, int64_t row, int64_t column) {
-  int count = Columns;
+template <int Rows>
+LAB_INLINE void prefetch_out(const Matmul& op, int64_t row, int64_t column, int count) {
   if (op.finish == Finish::Gate) {  // out is half as wide.
     column /= 2;
     count /= 2;
@@ -141,18 +149,19 @@ LAB_INLINE void prefetch_out(const Matmul& op, int64_t row, int64_t column) {
   }
 }
 
-// Computes Rows by Columns of out, from (row, column) on, in tiles of Panels panels. The sizes are
-// template arguments because the compiler must know them to give each sum a register. `noinline`
-// keeps the callers' variables out of those registers.
-template <class T, int Rows, int Columns, int Panels>
+// Computes Rows by `width` of out, from (row, column) on, in tiles of Panels panels. A tile's sizes
+// are template arguments because the compiler must know them to give each sum a register.
+// `noinline` keeps the callers' variables out of those registers. MostColumns is less than kStrip
+// in decode.
+template <class T, int Rows, int MostColumns, int Panels>
 __attribute__((noinline)) void multiply_band(const Matmul& op, const InputOf<T>* band,
                                              const WeightOf<T>* panels, int64_t row, int64_t column,
-                                             Prefetcher ahead) {
-  if (Columns == kStrip) ahead.rule_out_streaming();
-  prefetch_out<Rows, Columns>(op, row, column);
+                                             int64_t width, Prefetcher ahead) {
+  if (MostColumns == kStrip) ahead.rule_out_streaming();
+  prefetch_out<Rows>(op, row, column, width);
 
   const int64_t depth = padded_depth(op.weight);
-  for (int64_t c = column; c < column + Columns; c += Panels * kPanel) {
+  for (int64_t c = column; c < column + width; c += Panels * kPanel) {
     Vec sums[Rows][Panels][2] = {};
     Tile<T>::multiply(band, panels, depth, ahead, sums);
     panels += Panels * Tile<T>::panel_size(depth);
@@ -169,45 +178,78 @@ __attribute__((noinline)) void multiply_band(const Matmul& op, const InputOf<T>*
   }
 }
 
-// Multiplies each band of a slab by the strip that starts at `column`, so that one trip to memory
+// Multiplies each band of a slab by `width` columns from `column` on, so that one trip to memory
 // serves them all. with_constant (vec.h) picks the multiply_band compiled for a band's height: it
 // hands the lambda a `rows` whose number is part of its type, and so known to the compiler.
 template <class T>
 void multiply_slab(const Matmul& op, const Bands<InputOf<T>>& bands, Slab slab,
-                   const WeightOf<T>* strip, int64_t column, Bytes next_strip) {
-  PrefetchShares shares(next_strip, slab.end - slab.begin, strip_bytes<T>(op.weight));
+                   const WeightOf<T>* strip, int64_t column, int64_t width, Bytes next_strip) {
+  PrefetchShares shares(next_strip, slab.end - slab.begin, strip_bytes<T>(op.weight, width));
   for (int64_t band = slab.begin; band < slab.end; ++band) {
     with_constant<kTileRows>(bands.rows_in(band), [&](auto rows) {
       multiply_band<T, rows, kStrip, kTilePanels>(op, bands[band], strip, bands.first_row(band),
-                                                  column, shares.take());
+                                                  column, width, shares.take());
     });
   }
 }
 
-// Prefill, or decode for a batch. A task is one slab by one strip. `spare` has room for a widened
-// strip for each thread.
+// The way in which a matmul of many rows is cut into tasks.
+struct Cut {
+  int64_t slabs;
+  int64_t width;  // Of a task's strip: kStrip columns, or a half or less of that.
+  bool widens;    // Whether a task widens its strip first.
+};
+
+// A loop lasts as long as its busiest thread. 9 tasks take 8 threads two turns, and in the second,
+// seven of them wait. So if tasks are few, narrow the strips, down to a tile's width. Only after
+// that lower the slabs, since each slab reads the weights again.
 template <class T>
-void multiply_many_rows(const Matmul& op, const Bands<InputOf<T>>& bands, char* spare, Pool& pool) {
+Cut cut_into_tasks(const Matmul& op, const Bands<InputOf<T>>& bands, int threads) {
   using Widened = typename Tile<T>::Widened;
-  const int64_t slabs = ceil_div(bands.count, kSlabRows / kTileRows);
-  const int64_t strips = ceil_div(op.columns(), kStrip);
+  int64_t slabs = ceil_div(bands.count, kSlabRows / kTileRows), width = kStrip;
+  const auto tasks = [&] { return slabs * ceil_div(op.columns(), width); };
+  const auto has_fewer_than = [&](int each) { return threads > 1 && tasks() < each * threads; };
+
+  while (width > kTilePanels * kPanel &&
+         (has_fewer_than(kTasksWanted) || strip_bytes<Widened>(op.weight, width) > kStripBytes)) {
+    width /= 2;
+  }
+  while (slabs < bands.count && has_fewer_than(kTasksNeeded)) ++slabs;
+  return {slabs, width, !std::is_same_v<T, Widened> && bands.rows / slabs >= kRowsWorthWidening};
+}
+
+// One thread's room for a widened strip. It is whole cache lines, so that no two threads share one.
+template <class T>
+int64_t spare_bytes(const Matmul& op, Cut cut) {
+  if (!cut.widens) return 0;
+  return round_up(strip_bytes<typename Tile<T>::Widened>(op.weight, cut.width), kCacheLine);
+}
+
+// Prefill, or decode for a batch. A task is one slab by one strip. If tasks widen their strips,
+// `spare` has room for one for each thread.
+template <class T>
+void multiply_many_rows(const Matmul& op, const Bands<InputOf<T>>& bands, Cut cut, char* spare,
+                        Pool& pool) {
+  using Widened = typename Tile<T>::Widened;
+  const int64_t slabs = cut.slabs, width = cut.width, strips = ceil_div(op.columns(), width);
 
   pool.for_each(slabs * strips, [&](int64_t task, int thread) {
-    const int64_t s = task / strips, column = task % strips * kStrip;
+    const int64_t s = task / strips, column = task % strips * width;
     const Slab slab{bands.count * s / slabs, bands.count * (s + 1) / slabs};  // Of even sizes.
     const WeightOf<T>* strip = panel_of<T>(op.weight, column);
-    const Bytes next_strip{panel_of<T>(op.weight, column + kStrip), strip_bytes<T>(op.weight)};
+    const Bytes next_strip{panel_of<T>(op.weight, column + width),
+                           strip_bytes<T>(op.weight, width)};
 
     if constexpr (!std::is_same_v<T, Widened>) {  // Compiled only for dtypes that need widening.
-      if (bands.rows >= kRowsWorthWidening) {
-        char* mine = spare + thread * strip_bytes<Widened>(op.weight);
+      if (cut.widens) {
+        char* mine = spare + thread * spare_bytes<T>(op, cut);
         auto* widened = reinterpret_cast<WeightOf<Widened>*>(mine);
-        Tile<T>::widen_strip(widened, strip, padded_depth(op.weight));
-        multiply_slab<Widened>(op, bands, slab, widened, column, next_strip);
+        Tile<T>::widen_strip(widened, strip, width, padded_depth(op.weight));
+        multiply_slab<Widened>(op, bands, slab, widened, column, width, next_strip);
         return;
       }
     }
-    multiply_slab<T>(op, bands, slab, strip, column, next_strip);
+    multiply_slab<T>(op, bands, slab, strip, column, width, next_strip);
   });
 }
 
@@ -226,9 +268,26 @@ void multiply_few_rows(const Matmul& op, const Bands<InputOf<T>>& bands, Pool& p
     const int64_t column = task * kColumns;
     const WeightOf<T>* panels = panel_of<T>(op.weight, column);
     with_constant<kFewRows>(bands.rows, [&](auto rows) {
-      multiply_band<T, rows, kColumns, kPanels>(op, bands[0], panels, /*row=*/0, column,
+      multiply_band<T, rows, kColumns, kPanels>(op, bands[0], panels, /*row=*/0, column, kColumns,
                                                 Prefetcher::through(panels));
     });
+  });
+}
+
+// Copies x into its bands.
+template <class T>
+void pack_bands(const Matmul& op, const Bands<InputOf<T>>& bands, Pool& pool) {
+  const int64_t depth = padded_depth(op.weight);
+  const int64_t steps = bands.rows * depth <= kInputsToPackAlone ? depth : kStepsToPack;
+  const int64_t parts = ceil_div(depth, steps);
+
+  pool.for_each(bands.count * parts, [&](int64_t task, int) {
+    const int64_t band = task / parts, k = task % parts * steps;
+    for (int64_t r = 0; r < bands.rows_in(band); ++r) {
+      const float* row = op.x.row<float>(bands.first_row(band) + r);
+      Tile<T>::pack_row(bands[band] + Tile<T>::band_size(k), r, row + k, op.depth() - k,
+                        smaller(steps, depth - k));
+    }
   });
 }
 
@@ -254,23 +313,16 @@ void matmul_impl(const Matmul& op, Pool& pool) {
   if (op.x.rows == 0) return;
 
   // An op has one piece of scratch memory. The bands come first, then the widened strips.
-  const int64_t depth = padded_depth(op.weight);
-  Bands<InputOf<T>> bands(op.x.rows, Tile<T>::band_size(depth));
-  const int64_t spare_bytes = pool.threads() * strip_bytes<typename Tile<T>::Widened>(op.weight);
-  char* scratch = pool.scratch<char>(bands.bytes() + spare_bytes);
+  Bands<InputOf<T>> bands(op.x.rows, Tile<T>::band_size(padded_depth(op.weight)));
+  const Cut cut = cut_into_tasks<T>(op, bands, pool.threads());
+  char* scratch = pool.scratch<char>(bands.bytes() + pool.threads() * spare_bytes<T>(op, cut));
   bands.packed = reinterpret_cast<InputOf<T>*>(scratch);
 
-  pool.for_each(bands.count, [&](int64_t band, int) {
-    for (int64_t r = 0; r < bands.rows_in(band); ++r) {
-      const float* row = op.x.row<float>(bands.first_row(band) + r);
-      Tile<T>::pack_row(bands[band], r, row, op.x.columns, depth);
-    }
-  });
-
+  pack_bands<T>(op, bands, pool);
   if (op.x.rows <= kFewRows) {
     multiply_few_rows<T>(op, bands, pool);
   } else {
-    multiply_many_rows<T>(op, bands, scratch + bands.bytes(), pool);
+    multiply_many_rows<T>(op, bands, cut, scratch + bands.bytes(), pool);
   }
 }
 
