@@ -172,7 +172,20 @@ def _paged_attention(ops: Ops, dtype: torch.dtype) -> Pairs:
             reference.reshape_and_cache(keys, values, key, value, slots)
             rows += [(owner, position) for position in range(cached, cached + new)]
         owners, positions = torch.tensor(rows, dtype=torch.int32).T
-        arguments = torch.randn(len(rows), heads * group * size), keys, values, tables, owners, positions
+        query, places = torch.randn(len(rows), heads * group * size), (tables, owners, positions)
+        found = ops.paged_attention(query, keys, values, *places)
+        if dtype == torch.float32 or dtype_name(dtype) not in ops.library.native:
+            yield found, reference.paged_attention(query, keys, values, *places)
+            continue
+        # A native multiply takes the scaled queries in its dtype, and the weights too. A weight near a
+        # tie may round either way, so the reference gives a range: each is off by half a step at most.
+        scale = size**-0.5
+        seen = (query * scale).to(dtype).double() / scale
+        expected = reference.paged_attention(seen, keys, values, *places)
+        slack = reference.paged_attention(seen, keys, values.abs(), *places) * torch.finfo(dtype).eps / 2
+        yield found, found.nan_to_num().clamp(expected - slack, expected + slack)
+        # With queries of zero every weight is 1, and nothing rounds.
+        arguments = torch.zeros_like(query), keys, values, *places
         yield ops.paged_attention(*arguments), reference.paged_attention(*arguments)
 
 

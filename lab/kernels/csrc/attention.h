@@ -6,6 +6,8 @@
 //   3. mix       mixed[query][channel]  = the sum over tokens of weight * value
 //
 // Softmax would also divide the weights by their total. That waits until every span has been seen.
+//
+// All of this is in float. attention_bf16.h has stages 1 and 3 in bfloat16 instructions.
 #pragma once
 
 #include <limits>
@@ -84,11 +86,14 @@ class Lookahead {
     return Lookahead(span.keys(smaller(block + kSpanBlocks, last_block)) + channel * kBlock);
   }
 
-  // Asks for a pair of vectors, to be read (0) from the L2 cache (2). A request brings 64 bytes.
+  // Asks for pairs of vectors, to be read (0) from the L2 cache (2). A request brings 64 bytes.
+  template <int Pairs = 1>
   LAB_INLINE void advance() {
-    __builtin_prefetch(next_, 0, 2);
-    if (kPair * sizeof(T) > kCacheLine) __builtin_prefetch(next_ + kLanes, 0, 2);
-    next_ += kPair;
+    constexpr int kPerRequest = kCacheLine / sizeof(T);
+    LAB_UNROLL for (int i = 0; i < Pairs * kPair; i += kPerRequest) {
+      __builtin_prefetch(next_ + i, 0, 2);
+    }
+    next_ += Pairs * kPair;
   }
 
  private:

@@ -25,6 +25,9 @@
 
 #include "../attention.h"
 #include "../pool.h"
+#if LAB_NATIVE_BF16
+#include "../attention_bf16.h"
+#endif
 
 namespace lab {
 namespace {
@@ -194,7 +197,7 @@ void share_out_spans(const PagedAttention& op, const Plan& plan, Pool& pool) {
 // Tasks differ in length. With this many each, threads still finish at about the same time.
 constexpr int kEnoughTasksPerThread = 4;
 
-// T is the dtype of the cache. The queries, and all the arithmetic, are float.
+// T is the dtype of the cache. The queries, the sums and the output are float.
 template <class T>
 void paged_attention_impl(const PagedAttention& op, Pool& pool) {
   const int64_t kv_heads = count_kv_heads(op.key_cache, op.value_cache, op.head_size);
