@@ -30,6 +30,7 @@ class Config:
     prefix_caching: bool
     notes: tuple[str, ...]  # Each setting that had to be lowered, and why.
     bfloat16_note: str | None = None  # Whether the CPU's bfloat16 instructions are used, and why.
+    saved_as: str | None = None  # int4 or int8, if the checkpoint's matrices are already rounded.
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -40,7 +41,10 @@ class Config:
         lines = [str(self.dtype)]
         if self.bfloat16_note and self.dtype.chosen == "bfloat16":
             lines.append(f"bfloat16: {self.bfloat16_note}")
-        if self.quantization:
+        if self.saved_as:
+            rest = "int8" if self.quantization else self.dtype.chosen
+            lines.append(f"weights: saved in {self.saved_as}; matrices saved as floats run in {rest}")
+        elif self.quantization:
             lines.append(f"weights: matrices quantized to {self.quantization}")
         lines.append(
             f"{self.threads}; context of {self.capacity.context:,} tokens; "
@@ -52,10 +56,11 @@ class Config:
 def resolve(options: Options, checkpoint: Checkpoint, library: Library, threads: Threads) -> Config:
     dtype = choose_dtype(canonical(options.dtype), checkpoint.dtype, library)
     chunked = options.enable_chunked_prefill
+    quantization = checkpoint.quantization or options.quantization
     room = fit(
         checkpoint,
         dtype.chosen,
-        options.quantization,
+        quantization,
         options.max_model_len,
         chunked,
         options.max_num_batched_tokens,
@@ -77,10 +82,11 @@ def resolve(options: Options, checkpoint: Checkpoint, library: Library, threads:
         checkpoint.name,
         Shape.of(checkpoint.config),
         dtype,
-        options.quantization,
+        quantization,
         threads,
         capacity,
         options.enable_prefix_caching,
         room.notes + threads.notes,
         library.variant.bfloat16_note,
+        checkpoint.scheme.format if checkpoint.scheme else None,
     )

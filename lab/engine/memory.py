@@ -8,7 +8,12 @@ from lab.cpu.resources import free_addresses, free_memory
 from lab.engine.options import STEP_TOKENS
 from lab.errors import InputError, LabError
 from lab.kernels.abi import BITS, BLOCK, STRIP
-from lab.models.architectures import architecture_of, count_sensitive_weights, count_weights
+from lab.models.architectures import (
+    architecture_of,
+    count_sensitive_weights,
+    count_weights,
+    weights_in_token_tables,
+)
 from lab.models.checkpoint import Checkpoint
 from lab.models.shape import Shape
 
@@ -35,6 +40,12 @@ class Fit:
 
 
 def weight_bytes(checkpoint: Checkpoint, weight_format: str) -> int:
+    if checkpoint.quantization:
+        weight_format = checkpoint.quantization
+    elif checkpoint.scheme:  # It is usual to round all but the token tables. Only the weights could tell.
+        tables = weights_in_token_tables(checkpoint.config, Shape.of(checkpoint.config))
+        rounded = (count_weights(checkpoint) - tables) * BITS[checkpoint.scheme.format]
+        return int((rounded + tables * max(BITS[weight_format], BITS["int8"])) / 8)
     in_int8 = count_sensitive_weights(checkpoint) if weight_format == "int4" else 0
     bits = (count_weights(checkpoint) - in_int8) * BITS[weight_format] + in_int8 * BITS["int8"]
     return int(bits / 8)

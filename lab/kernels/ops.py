@@ -20,12 +20,19 @@ class Ops:
         Program(self.library, [Call(op, **arguments)]).run()
 
     def pack(
-        self, weight: torch.Tensor, quantization: str | None = None, arena: Arena | None = None
+        self,
+        weight: torch.Tensor,
+        quantization: str | None = None,
+        arena: Arena | None = None,
+        scales: torch.Tensor | None = None,
     ) -> Packed:
-        """Lay out an [outputs, inputs] matrix for this variant's `matmul` and `embedding`."""
+        """Lay out an [outputs, inputs] matrix for this variant's `matmul` and `embedding`.
+
+        For int4, `scales` may give each group's scale, as bfloat16 [outputs, groups].
+        """
         rows, columns = weight.shape
         packed = Packed(rows, columns, quantization or dtype_name(weight.dtype), arena)
-        self._run("pack", out=packed, weight=weight.contiguous())
+        self._run("pack", out=packed, weight=weight.contiguous(), scales=scales)
         return packed
 
     def interleave(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

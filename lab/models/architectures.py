@@ -21,7 +21,8 @@ def architecture_of(checkpoint: Checkpoint) -> ModuleType:
         )
     config, settings = checkpoint.config, checkpoint.settings
     options = ARCHITECTURES[kind].unsupported(config) | {
-        "quantization_config": bool(settings.get("quantization_config")),
+        # The format has no way to hold GPT-2's Conv1D layers. Asking for the scheme also checks it.
+        "quantization_config": bool(checkpoint.scheme) and kind == "gpt2",
         "is_causal": settings.get("is_causal") is False,
         "pruned_heads": bool(settings.get("pruned_heads")),
         "sliding_window": bool(getattr(config, "sliding_window", None))
@@ -41,15 +42,15 @@ def count_weights(checkpoint: Checkpoint) -> int:
     """From the config alone. Norms, biases and positions are too small to count."""
     config, shape = checkpoint.config, Shape.of(checkpoint.config)
     layer: int = architecture_of(checkpoint).weights_in_a_layer(config, shape)
-    return shape.layers * layer + _weights_in_token_tables(config, shape)
+    return shape.layers * layer + weights_in_token_tables(config, shape)
 
 
 def count_sensitive_weights(checkpoint: Checkpoint) -> int:
     """Those that int4 leaves in int8: the token tables, and each layer's query, key and value matrices."""
     config, shape = checkpoint.config, Shape.of(checkpoint.config)
-    return shape.layers * shape.hidden * shape.qkv_size + _weights_in_token_tables(config, shape)
+    return shape.layers * shape.hidden * shape.qkv_size + weights_in_token_tables(config, shape)
 
 
-def _weights_in_token_tables(config: Any, shape: Shape) -> int:
+def weights_in_token_tables(config: Any, shape: Shape) -> int:
     width: int = getattr(config, "word_embed_proj_dim", shape.hidden)  # OPT's may be narrower.
     return shape.vocabulary * width * (1 if config.tie_word_embeddings else 2)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from lab.errors import InputError
 from lab.kernels.program import dtype_name
 from lab.models import hub
+from lab.models.compressed import RECORD, Codes, Record, Scheme
 
 # transformers' advice (on optional packages, on fields that we do not use) is not for our users.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -71,6 +72,18 @@ class Checkpoint:
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"The config.json of {self.name} is not valid: {cause}") from None
 
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        """How the weights were rounded before they were saved, if they were."""
+        config = self.settings.get("quantization_config")
+        return Scheme.of(self.name, config) if config else None
+
+    @cached_property
+    def quantization(self) -> str | None:
+        """For a folder that `lab quantize` made, the `quantization` that it runs with."""
+        path = self.folder / RECORD
+        return Record.load(path).quantization if self.scheme and path.exists() else None
+
     def fetch(self) -> None:
         hub.fetch_weights(self.name, self.folder, self.revision)
 
@@ -101,7 +114,8 @@ class Checkpoint:
             return self.stated_dtype
         counts: Counter[str] = Counter()
         for tensor in self.tensors.values():
-            counts[dtype_name(tensor.dtype)] += tensor.numel()
+            if tensor.is_floating_point():
+                counts[dtype_name(tensor.dtype)] += tensor.numel()
         return max(counts, key=counts.__getitem__, default="float32")
 
     @cached_property
@@ -116,14 +130,21 @@ class Checkpoint:
         ids = self.config.eos_token_id if ids is None else ids
         return frozenset([ids] if isinstance(ids, int) else ids or [])
 
+    def stored_name(self, name: str) -> str:
+        """A model saved without its output layer has no "model." before its names."""
+        return name if name in self.tensors else name.partition(".")[2]
+
     def _stored(self, name: str) -> torch.Tensor | None:
-        # A model saved without its output layer has no "model." before its names.
-        return self.tensors.get(name, self.tensors.get(name.partition(".")[2]))
+        return self.tensors.get(self.stored_name(name))
+
+    def codes(self, layer: str, shape: tuple[int, int]) -> Codes | None:
+        """A layer's matrix, if it was saved as codes and scales."""
+        return self.scheme.read(layer, shape, self._stored) if self.scheme else None
 
     def token_tables(self, embedding: str) -> tuple[str, str]:
         """The layers to use as embedding and as output. Of a tied pair, a file may hold either or both."""
         first, last = self._stored(f"{embedding}.weight"), self._stored("lm_head.weight")
-        if self.config.tie_word_embeddings:
+        if self.config.tie_word_embeddings and self._stored("lm_head.weight_scale") is None:
             if last is None or (first is not None and torch.equal(first, last)):
                 return embedding, embedding
             if first is None:

@@ -1,6 +1,6 @@
 """Records a model's ops. An architecture calls these methods once, at load; nothing runs until a step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from lab.kernels.ops import Ops
 from lab.kernels.program import Arena, Call, Operand, allocate
 from lab.models.buffers import Result, RowGroup
 from lab.models.checkpoint import Checkpoint
+from lab.models.compressed import Codes
 from lab.models.shape import Shape
 
 
@@ -23,6 +24,17 @@ class Capacity:
     context: int
     blocks: int
     chunked: bool  # Whether a prompt may be split between steps.
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Linear layers of the checkpoint that share an input, and become one matrix. See `Graph.load`."""
+
+    outputs: Mapping[str, int]  # Each layer's name, and its number of outputs.
+    inputs: int
+    sensitive: bool
+    gated: bool
+    transposed: bool
 
 
 @dataclass(frozen=True)
@@ -86,21 +98,50 @@ class Graph:
         A `sensitive` matrix is one whose rounding does the most harm for its size: int4 leaves it in int8.
         """
 
-        def join(parts: list[torch.Tensor]) -> torch.Tensor:
-            return self.ops.interleave(*parts) if gated else torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        quantization = "int8" if self.quantization and sensitive else self.quantization
-        dtype = None if quantization else self.dtype  # Quantize from the stored values.
-        parts = [
-            self.checkpoint.tensor(f"{name}.weight", (inputs, n), dtype).T
-            if transposed
-            else self.checkpoint.tensor(f"{name}.weight", (n, inputs), dtype)
-            for name, n in outputs.items()
-        ]
-        weight = self.ops.pack(join(parts), quantization, self._arena)
+        matrix = Matrix(outputs, inputs, sensitive, gated, transposed)
+        weight = self.pack(matrix)
         self.weight_bytes += weight.tensor.nbytes
         biases = [self._vector(f"{name}.bias", n, torch.float32)[0] for name, n in outputs.items() if bias]
-        return Linear(weight, join(biases)[None] if bias else None)
+        return Linear(weight, self._join(matrix, biases)[None] if bias else None)
+
+    def _join(self, matrix: Matrix, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        if matrix.gated:
+            return self.ops.interleave(*parts)
+        return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+    def pack(self, matrix: Matrix) -> Operand:
+        """Read a matrix from the checkpoint, which may hold floats or codes, into the kernels' layout."""
+        saved = {name: self.checkpoint.codes(name, (n, matrix.inputs)) for name, n in matrix.outputs.items()}
+        if not any(saved.values()):
+            return self.pack_floats(matrix, self._arena)
+        in_int4 = [part for part in saved.values() if part and part.fits_int4]
+        if len(in_int4) == len(saved):
+            return self.pack_codes(matrix, in_int4, self._arena)
+        # The kernels' int8 codes are of rotated groups (records.h), so saved ones must be rounded afresh.
+        parts = [
+            part.values() if part else self._floats(matrix, name, torch.float32)
+            for name, part in saved.items()
+        ]
+        return self.ops.pack(self._join(matrix, parts), "int8", self._arena)
+
+    def _floats(self, matrix: Matrix, name: str, dtype: torch.dtype | None) -> torch.Tensor:
+        if matrix.transposed:
+            return self.checkpoint.tensor(f"{name}.weight", (matrix.inputs, matrix.outputs[name]), dtype).T
+        return self.checkpoint.tensor(f"{name}.weight", (matrix.outputs[name], matrix.inputs), dtype)
+
+    def pack_floats(self, matrix: Matrix, arena: Arena | None) -> Operand:
+        """In `dtype`, or rounded to the nearest codes. What a quantized checkpoint spared is sensitive."""
+        is_sensitive = matrix.sensitive or self.checkpoint.scheme
+        quantization = "int8" if self.quantization and is_sensitive else self.quantization
+        dtype = None if quantization else self.dtype  # Quantize from the stored values.
+        parts = [self._floats(matrix, name, dtype) for name in matrix.outputs]
+        return self.ops.pack(self._join(matrix, parts), quantization, arena)
+
+    def pack_codes(self, matrix: Matrix, parts: Sequence[Codes], arena: Arena | None) -> Operand:
+        """In int4, with these very codes."""
+        parts = [part.in_kernel_groups() for part in parts]
+        values = self._join(matrix, [part.values() for part in parts])
+        return self.ops.pack(values, "int4", arena, self._join(matrix, [part.scales for part in parts]))
 
     def token_tables(self, name: str, width: int) -> tuple[Linear, Linear]:
         """The embedding and the output layer: one matrix, if the checkpoint ties them."""

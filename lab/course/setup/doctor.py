@@ -180,6 +180,8 @@ def _model(name: str, choices: list[Choice], offline: bool) -> _Result:
         flag = "--quantization" if fitting[0].format in QUANTIZED else "--dtype"
         return "warning", f"{name} does not fit in {dtype}", f"Use {flag} {fitting[0].format}."
     guess = "" if stored else " (assumed: its config names no dtype)"
+    if checkpoint.scheme:
+        dtype = f"{checkpoint.scheme.format}, as it was saved"
     where = "already here" if is_here else f"{own.weight_bytes / 1e6:,.0f} MB to download"
     return "ok", f"{name} fits in {dtype}{guess}, with a context of {own.context:,}; {where}", ""
 

@@ -82,14 +82,15 @@ struct QuantizedLayout {
     }
   }
 
-  // Quantizes one group of one column into a record that began as zeros.
-  static void write_group(uint8_t* record, int column, Group group) {
+  // Quantizes one group of one column into a record that began as zeros. Unless a scale is
+  // `given`, it is chosen to fit the group.
+  static void write_group(uint8_t* record, int column, Group group, const BFloat16* given) {
     constexpr int kLowest = kIsInt4 ? -8 : -127, kHighest = kIsInt4 ? 7 : 127;
     // An int4 code is loaded into the top four bits of a byte, which makes it 16 times as large.
     // The stored scale is 16 times smaller, to undo that.
     constexpr int kFactor = kIsInt4 ? 16 : 1;
     if (kRotates) group.rotate();
-    const float scale = widen(narrow<BFloat16>(scale_for(group)));  // Rounded as it will be stored.
+    const float scale = widen(given ? *given : narrow<BFloat16>(scale_for(group)));  // As stored.
     int8_t codes[kGroup];
     const float sum_of_codes = group.encode(codes, scale, kLowest, kHighest);
     for (int k = 0; k < kGroup; k += Dot::kColumnRun) {

@@ -10,6 +10,9 @@ struct Pack : Arguments {
   const Tensor& out = stored_operand("out");  // T [outputs, inputs], packed
   const Tensor& weight =
       operand("weight");  // [outputs, inputs]: T, or any float dtype if T is quantized
+  // bfloat16 [outputs, groups], or absent. Weights that were rounded to int4 before they were saved
+  // come with their scales. Each is then a whole multiple of its scale, and gets its code back.
+  const Tensor& scales = operand("scales");
 };
 
 Group group_at(const Tensor& weight, int64_t row, int64_t k) {
@@ -26,6 +29,10 @@ void pack_impl(const Pack& op, Pool& pool) {
   require(is_packed<T>(op.out) && op.weight.is(source, op.out.rows, op.out.columns) &&
               source <= DType::Half,
           "a packed matrix of the weight's shape, and of its dtype or a quantized one");
+  require(!op.scales.data ||
+              (op.out.dtype == DType::Int4 &&
+               op.scales.is(DType::BFloat16, op.out.rows, ceil_div(op.out.columns, kGroup))),
+          "no scales, or for int4 a bfloat16 scale for each group");
 
   pool.for_each(ceil_div(op.weight.rows, kStrip), [&](int64_t strip, int) {
     const int64_t first = strip * kStrip;
@@ -34,8 +41,11 @@ void pack_impl(const Pack& op, Pool& pool) {
     for (int64_t n = first; n < smaller(op.weight.rows, first + kStrip); ++n) {
       auto* panel = panel_of<T>(op.out, n);
       if constexpr (kIsQuantized<T>) {
-        for (int64_t k = 0; k < op.weight.columns; k += kGroup, panel += Tile<T>::kRecordBytes)
-          Tile<T>::write_group(panel, n % kPanel, group_at(op.weight, n, k));
+        for (int64_t k = 0; k < op.weight.columns; k += kGroup, panel += Tile<T>::kRecordBytes) {
+          const BFloat16* scale =
+              op.scales.data ? op.scales.row<BFloat16>(n) + k / kGroup : nullptr;
+          Tile<T>::write_group(panel, n % kPanel, group_at(op.weight, n, k), scale);
+        }
       } else {
         const T* row = op.weight.row<T>(n);
         for (int64_t k = 0; k < op.weight.columns; ++k)
