@@ -1,17 +1,21 @@
 """Files that users keep. Each is written whole or not at all, and carries a format version."""
 
+import io
 import itertools
 import json
+import math
 import os
 import shutil
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
+from charset_normalizer import from_bytes
 from pydantic import BaseModel, ConfigDict
 
 from lab.errors import InputError
 
 LARGEST_FILE = 4 << 20
+LARGEST_TEXT = 64 << 20
 
 
 def free_disk(folder: Path) -> int:
@@ -19,6 +23,21 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(
         next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     ).free
+
+
+def read_text(path: Path, advice: str) -> str:
+    """A file of the user's, however their editor saved it. `advice` says what it should hold."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(LARGEST_TEXT + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from None
+    if len(data) > LARGEST_TEXT:
+        raise InputError(f"{path} is over {LARGEST_TEXT >> 20} MiB. Give a part of it.")
+    decoded = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
+    if decoded is None or "\0" in str(decoded):
+        raise InputError(f"{path} is not text. Save it as UTF-8. {advice}")
+    return io.StringIO(str(decoded), newline=None).read()  # Any line ending becomes \n.
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

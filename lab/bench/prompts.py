@@ -3,19 +3,16 @@
 import csv
 import io
 import json
-import math
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from lab.errors import InputError
+from lab.storage import LARGEST_TEXT, read_text
 
-LARGEST_FILE = 64 << 20
 _SHAPES = 'Give one prompt on each line, as text or as {"prompt": "..."}.'
 
 
 def read_prompts(path: Path) -> tuple[str, ...]:
-    text = _read_text(path)
+    text = read_text(path, _SHAPES)
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         prompts = _from_table(text, path)
@@ -26,20 +23,6 @@ def read_prompts(path: Path) -> tuple[str, ...]:
     if kept := tuple(prompt for prompt in prompts if prompt.strip()):
         return kept
     raise InputError(f"{path} holds no prompts. {_SHAPES}")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {_SHAPES}") from None
-    if len(data) > LARGEST_FILE:
-        raise InputError(f"{path} is over {LARGEST_FILE >> 20} MiB. A few hundred prompts are enough.")
-    decoded = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
-    if decoded is None or "\0" in str(decoded):
-        raise InputError(f"{path} is not text. Save it as UTF-8. {_SHAPES}")
-    return io.StringIO(str(decoded), newline=None).read()  # Any line ending becomes \n.
 
 
 def _from_json(text: str, path: Path) -> list[str]:
@@ -67,7 +50,7 @@ def _from_json(text: str, path: Path) -> list[str]:
 def _from_table(text: str, path: Path) -> list[str]:
     """The column under the heading `prompt`. The separator is the one that shows such a heading."""
     lines = io.StringIO(text).readlines()
-    csv.field_size_limit(LARGEST_FILE)
+    csv.field_size_limit(LARGEST_TEXT)
     for number, line in enumerate(lines[:20], 1):  # A title may stand above the headings.
         for separator in ",;\t|":
             headings = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator))]

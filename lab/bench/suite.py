@@ -9,6 +9,7 @@ from lab.bench.peers import Transformers
 from lab.bench.results import FormatResult, Results, Timing
 from lab.bench.workloads import WORKLOADS, Workload, format_named, lab_generate, load_llm, measure
 from lab.cpu import detect, report
+from lab.errors import InputError
 from lab.kernels.loader import load
 from lab.models.checkpoint import Checkpoint
 
@@ -20,7 +21,11 @@ class Suite:
         self, model: str, workloads: Sequence[Workload] = WORKLOADS, rounds: int = 3, peers: bool = True
     ) -> None:
         self.model, self.workloads, self.rounds, self.peers = model, workloads, rounds, peers
-        Checkpoint(model)  # A misspelt name fails before anything is measured.
+        if Checkpoint(model).scheme:  # Also, a misspelt name fails before anything is measured.
+            raise InputError(
+                f"{model} is quantized, so it has only one format. Measure its speed with --output-len, "
+                "or its accuracy with --text."
+            )
         self.library = load()
         self.results = Results(
             model=model,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from lab.cli import bench, classroom, course, diagnosis, machine, model, profile, serve
+from lab.cli import bench, classroom, course, diagnosis, machine, model, profile, quantize, serve
 from lab.cli.flags import with_dashes
 from lab.cpu.resources import address_limit
 from lab.errors import LabError
@@ -32,6 +32,7 @@ for command in (
     machine.selftest,
     model.generate,
     model.chat,
+    quantize.quantize,
     course.reproduce,
     diagnosis.diagnose,
     serve.serve,

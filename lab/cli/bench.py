@@ -70,6 +70,10 @@ def bench(
     compare: Annotated[
         tuple[Path, Path] | None, typer.Option(metavar="A B", help="Compare two saved runs.")
     ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="In place of speed, measure each format's accuracy on this text."),
+    ] = None,
     base_url: Annotated[
         str | None, _load_flag("Measure this OpenAI endpoint, in place of the engine.", metavar="URL")
     ] = None,
@@ -107,6 +111,8 @@ def bench(
         raise InputError("--num-prompts needs --request-rate or --max-latency. For clients, use --rounds.")
     of_a_load_test = (base_url, input_len, output_len, prompts, temperature, request_rate, max_latency)
     is_load_test = any(flag is not None for flag in of_a_load_test)
+    if text and (is_load_test or compare or concurrency or price):
+        raise InputError("--text measures accuracy, and the other flags speed. Give one of them.")
     if compare:
         if is_load_test or model or formats or concurrency or json_file:
             raise InputError(
@@ -118,6 +124,9 @@ def bench(
     if json_file:
         check_writable(json_file)
     logging.getLogger("lab").setLevel(logging.WARNING)
+    if text:
+        names = _formats(",".join(FORMATS) if formats is None else formats)
+        return _bench_text(model or default_model(), text, names, json_file)
     if not is_load_test:
         if concurrency is not None:
             print("--concurrency is for a load test: add --output-len or --base-url.", file=sys.stderr)
@@ -172,6 +181,21 @@ def _rates(text: str) -> list[float]:
     if not all(rate >= 0.001 for rate in rates):
         raise InputError(f"--request-rate is {text!r}. Give requests a second from 0.001 up, such as 0.5,2.")
     return rates
+
+
+def _bench_text(model: str, path: Path, formats: list[str], json_file: Path | None) -> None:
+    if json_file and path.resolve() == json_file.resolve():
+        raise InputError(f"--json would write over your text in {path}. Name another file.")
+
+    from lab.bench.divergence import TextTrial
+    from lab.quantize.text import read_sample
+
+    trial = TextTrial(model, read_sample(path))
+    print(trial.heading(), flush=True)
+    for row in trial.run(formats):
+        print(row, flush=True)
+        if json_file:
+            trial.results.save(json_file)
 
 
 def _bench_suite(

@@ -1,0 +1,130 @@
+"""How much each weight format changes what a model predicts, on the user's own text."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+from tqdm.auto import tqdm
+
+from lab.engine.llm import LLM
+from lab.errors import InputError, LabError
+from lab.kernels.abi import BLOCK, QUANTIZED
+from lab.models.architectures import architecture_of
+from lab.models.checkpoint import Checkpoint
+from lab.models.compressed import RECORD, Record
+from lab.models.model import Chunk
+from lab.models.shape import Shape
+from lab.models.tokenizer import Tokenizer
+from lab.quantize.text import PASSAGE_TOKENS, passages_of
+from lab.storage import Stored
+
+MOST_PASSAGES = 8  # The reference's whole prediction for each token is kept in memory.
+COLUMNS = f"{'weights':10}{'MB':>8}{'KL':>10}{'same token':>12}{'perplexity':>12}"
+
+
+class Divergence(BaseModel):
+    weights: str  # A format, or "folder".
+    weight_bytes: int
+    kl: float  # From float32's prediction, in nats a token.
+    same_token: float  # The share of positions at which the likeliest token is float32's.
+    perplexity: float
+
+    def __str__(self) -> str:
+        size = self.weight_bytes / 1e6
+        return f"{self.weights:10}{size:8,.0f}{self.kl:10.3g}{self.same_token:12.1%}{self.perplexity:12,.2f}"
+
+
+class Divergences(Stored):
+    what = "a result of `lab bench --text`"
+    model: str
+    source: str  # The model whose float32 is the reference.
+    tokens: int
+    rows: list[Divergence]
+
+
+def load_for_text(model: str | Path, weight_format: str, length: int) -> LLM:
+    """An engine that takes `length` tokens in one step. The format "auto" is the folder's own."""
+    option = "quantization" if weight_format in QUANTIZED else "dtype"
+    return LLM(model, max_model_len=length, max_num_batched_tokens=length, **{option: weight_format})
+
+
+def logits_of(llm: LLM, passage: Sequence[int]) -> torch.Tensor:
+    """[tokens, vocabulary]: the scores for what follows each token."""
+    chunk = Chunk(passage, start=0, blocks=range(-(-len(passage) // BLOCK)), logits=len(passage))
+    return torch.tensor(llm.engine.executor.execute([chunk]))
+
+
+def _source_of(checkpoint: Checkpoint) -> str:
+    if not checkpoint.scheme:
+        return checkpoint.name
+    if not checkpoint.quantization:
+        raise InputError(
+            f"{checkpoint.name} is quantized, and does not say from what, so it has no float32 to compare "
+            "with. Give a model in floats, or a folder that `lab quantize` made."
+        )
+    source = Record.load(checkpoint.folder / RECORD).source
+    try:
+        Checkpoint(source)
+    except LabError as error:
+        raise InputError(
+            f"{checkpoint.name} was made from {source}, which cannot be opened: {error} "
+            f"If it has moved, change `source` in {RECORD}."
+        ) from None
+    return source
+
+
+class TextTrial:
+    """Compares formats with float32. A folder from `lab quantize` is set beside its source's formats."""
+
+    def __init__(self, model: str, text: str) -> None:
+        checkpoint = Checkpoint(model)
+        architecture_of(checkpoint)
+        self._is_folder = bool(checkpoint.scheme)
+        self._length = min(PASSAGE_TOKENS, Shape.of(checkpoint.config).context)
+        passages = passages_of(text, Tokenizer(checkpoint.folder), self._length, MOST_PASSAGES)
+        self._passages = [passage for passage in passages if len(passage) > 1]
+        if not self._passages:
+            raise InputError("The text is a single token, so there is nothing to predict. Give a longer one.")
+        tokens = sum(len(passage) - 1 for passage in self._passages)
+        self.results = Divergences(model=model, source=_source_of(checkpoint), tokens=tokens, rows=[])
+        self._expected: list[torch.Tensor] = []
+
+    def heading(self) -> str:
+        results = self.results
+        return (
+            f"{results.source} against its float32, on the text's first {results.tokens:,} tokens\n{COLUMNS}"
+        )
+
+    def run(self, formats: Sequence[str]) -> Iterator[Divergence]:
+        """One engine at a time, the reference first."""
+        for name in dict.fromkeys(["float32", *formats]):
+            yield self._measure(name, load_for_text(self.results.source, name, self._length))
+        if self._is_folder:
+            yield self._measure("folder", load_for_text(self.results.model, "auto", self._length))
+
+    def _measure(self, name: str, llm: LLM) -> Divergence:
+        totals = torch.zeros(3, dtype=torch.float64)
+        for index, passage in enumerate(tqdm(self._passages, desc=name, leave=False, disable=None)):
+            found = logits_of(llm, passage[:-1]).log_softmax(-1)
+            if index == len(self._expected):
+                self._expected.append(found)
+            expected = self._expected[index]
+            # In float32 the probabilities miss a sum of 1 by more than a close format's whole divergence.
+            # Adding q - p, which would sum to 0, cancels that, and leaves no term below 0.
+            change = found - expected
+            totals[0] += (found.exp() - expected.exp() * (1 + change)).sum().clamp(min=0)
+            totals[1] += (found.argmax(-1) == expected.argmax(-1)).sum()
+            totals[2] -= found[range(len(found)), passage[1:]].sum()
+        kl, same_token, surprise = totals / self.results.tokens
+        if not (kl.isfinite() and surprise.exp().isfinite()):
+            raise LabError(f"In {name} this model's logits are not finite. Leave that out of --formats.")
+        row = Divergence(
+            weights=name,
+            weight_bytes=llm.engine.model.graph.weight_bytes,
+            kl=float(kl),
+            same_token=float(same_token),
+            perplexity=float(surprise.exp()),
+        )
+        self.results.rows.append(row)
+        return row
