@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lab.cpu.resources import Threads
 from lab.engine.dtypes import DtypeChoice, canonical, choose_dtype
-from lab.engine.memory import GIB, fit
+from lab.engine.memory import GIB, Companion, fit
 from lab.engine.options import STEP_TOKENS, Options
 from lab.errors import InputError
 from lab.kernels.abi import BLOCK
@@ -53,7 +53,13 @@ class Config:
         return lines
 
 
-def resolve(options: Options, checkpoint: Checkpoint, library: Library, threads: Threads) -> Config:
+def resolve(
+    options: Options,
+    checkpoint: Checkpoint,
+    library: Library,
+    threads: Threads,
+    companion: Companion | None = None,
+) -> Config:
     dtype = choose_dtype(canonical(options.dtype), checkpoint.dtype, library)
     chunked = options.enable_chunked_prefill
     quantization = checkpoint.quantization or options.quantization
@@ -66,6 +72,7 @@ def resolve(options: Options, checkpoint: Checkpoint, library: Library, threads:
         options.max_num_batched_tokens,
         options.max_num_seqs,
         threads.count,
+        companion=companion,
     )
 
     tokens = options.max_num_batched_tokens or max(STEP_TOKENS, 0 if chunked else room.context)

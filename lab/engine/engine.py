@@ -21,6 +21,9 @@ from lab.engine.params import SamplingParams
 from lab.engine.pool_sampler import NO_TOKEN, Draw, PoolSampler
 from lab.engine.scheduler import Scheduler
 from lab.engine.sequence import Sequence
+from lab.engine.speculation.loading import DraftModel, load_speculator
+from lab.engine.speculation.settings import read_speculation
+from lab.engine.speculation.speculator import GuessCounts, Speculator
 from lab.errors import InputError
 from lab.kernels.loader import Library, load
 from lab.models.architectures import architecture_of
@@ -29,6 +32,13 @@ from lab.models.model import Chunk, Model
 from lab.models.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+def _chunk_of(sequence: Sequence, count: int) -> Chunk:
+    """A sequence's next `count` uncomputed tokens."""
+    start, end = sequence.computed, sequence.computed + count
+    logit_rows = max(0, end - max(start, sequence.first_needing_logits))
+    return Chunk(sequence.tokens[start:end], start, sequence.blocks, logit_rows)
 
 
 class Engine:
@@ -44,7 +54,12 @@ class Engine:
         checkpoint = Checkpoint(model, options.trust_remote_code, options.revision)
         architecture_of(checkpoint)  # Refuse a model before downloading its weights.
         self.library = library or load(threads=threads)
-        self.config = config = resolve(options, checkpoint, self.library, threads)
+        speculation = read_speculation(options.speculative_config)
+        draft = None
+        if speculation and speculation.model:
+            draft = DraftModel(speculation, options, self.library, threads)
+        companion = draft.memory if draft else None
+        self.config = config = resolve(options, checkpoint, self.library, threads, companion)
         for line in config.lines():
             logger.info(line)
         for note in config.notes:
@@ -53,6 +68,8 @@ class Engine:
             logger.warning("Casting torch.%s to torch.%s.", config.dtype.checkpoint, config.dtype.chosen)
 
         self.tokenizer = Tokenizer(checkpoint.folder, options.trust_remote_code, options.chat_template)
+        if draft:
+            draft.check_vocabulary(config, self.tokenizer)
         # A chat fine-tune may name its end of turn in the tokenizer alone.
         named = checkpoint.end_tokens | self.tokenizer.end_tokens
         self.end_tokens = frozenset(token for token in named if 0 <= token < config.shape.vocabulary)
@@ -62,6 +79,10 @@ class Engine:
         self.grammars = Grammars(self.tokenizer, config.shape.vocabulary, self.end_tokens)
         self.sampler = PoolSampler(self.library, self.end_tokens)
         self.executor: Executor = LocalExecutor(self.library, checkpoint, config)
+        self.speculator: Speculator | None = None
+        if speculation:
+            self.speculator = load_speculator(speculation, draft, config, self.executor, self.library)
+            logger.info(speculation)
         self.reset()
         # One real step, so that a broken build fails here and not on someone's first request.
         self.executor.execute([Chunk(tokens=[0], start=0, blocks=[0], logits=1)])
@@ -72,10 +93,17 @@ class Engine:
         assert isinstance(self.executor, LocalExecutor), "The model is not in this process."
         return self.executor.model
 
+    @property
+    def guesses(self) -> GuessCounts:
+        """How speculation has fared. All zeros when it is off."""
+        return self.speculator.counts if self.speculator else GuessCounts()
+
     def reset(self) -> None:
         """Forget every sequence and cached prefix. Safe after an interrupt at any point."""
         capacity = self.config.capacity
         self.scheduler = Scheduler(BlockPool(capacity.blocks, self.config.prefix_caching), capacity)
+        if self.speculator:
+            self.speculator.proposer.reset()
 
     def check_token_ids(self, ids: Iterable[object], param: str) -> None:
         size = self.config.shape.vocabulary
@@ -119,35 +147,36 @@ class Engine:
             self._finish(sequence, "abort")
 
     def step(self) -> list[Sequence]:
-        """Run one batch, and return the sequences that gained a token or finished."""
-        batch = self.scheduler.schedule()
+        """Run one batch, and return the sequences that gained tokens or finished."""
+        batch, pool = self.scheduler.schedule(), self.scheduler.pool
         if not batch:
             return []
 
-        chunks = []
-        for sequence, count in batch:
-            start, end = sequence.computed, sequence.computed + count
-            logit_rows = max(0, end - max(start, sequence.first_needing_logits))
-            chunks.append(Chunk(sequence.tokens[start:end], start, sequence.blocks, logit_rows))
-        logits = self.executor.execute(chunks)
+        planned = {sequence: _chunk_of(sequence, count) for sequence, count in batch}
+        chunks = self.speculator.with_guesses(planned, pool) if self.speculator else planned
+        logits = self.executor.execute(list(chunks.values()))
 
         draws: list[Draw] = []
         failed = []
-        end = 0
-        for (sequence, count), chunk in zip(batch, chunks, strict=True):
-            self.scheduler.pool.advance(sequence, count)
-            first, end = end, end + chunk.logits
+        first = 0  # The sequence's first row of logits.
+        for sequence, count in batch:
+            pool.advance(sequence, count)
             # The row for the last token gives the next one. Any before it are about the prompt.
             is_at_end = sequence.computed == len(sequence.tokens)
-            last = end - 1 if is_at_end else end
-            if not self._score_prompt(sequence, logits[first:last]):
+            prompt_rows = planned[sequence].logits - (1 if is_at_end else 0)
+            if not self._score_prompt(sequence, logits[first : first + prompt_rows]):
                 failed.append(sequence)
             elif is_at_end:
                 # Every answer to a prompt draws its first token from the same row.
                 answers = [sequence, *self.scheduler.share_prompt(sequence)]
-                draws += [Draw(answer, last) for answer in answers]
-        self._extend_each(draws, logits)
-        return failed + [draw.sequence for draw in draws]
+                draws += [Draw(answer, first + prompt_rows) for answer in answers]
+            first += chunks[sequence].logits
+
+        changed = failed + [draw.sequence for draw in draws]
+        while draws:  # Once, unless guesses prove right.
+            self._extend_each(draws, logits)
+            draws = self.speculator.confirmed(draws, pool) if self.speculator else []
+        return changed
 
     def _score_prompt(self, sequence: Sequence, rows: sampler.Logits) -> bool:
         """Record the log-probabilities of the prompt's next tokens. False if that ended the sequence."""

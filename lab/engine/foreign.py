@@ -48,7 +48,6 @@ REFUSED_SETTINGS: dict[str, tuple[str, ...]] = {
     "rope_scaling": (),
     "rope_theta": (),
     "runner": ("auto", "generate"),
-    "speculative_config": (),
     "task": ("auto", "generate"),
     "tensor_parallel_size": ("1",),
     "tokenizer": (),

@@ -39,6 +39,15 @@ class Fit:
     notes: tuple[str, ...]  # Each setting that had to be lowered, and why.
 
 
+@dataclass(frozen=True)
+class Companion:
+    """A second model that must fit beside the first, with a cache for as many tokens."""
+
+    name: str
+    fixed_bytes: int
+    cache_bytes_per_token: int
+
+
 def weight_bytes(checkpoint: Checkpoint, weight_format: str) -> int:
     if checkpoint.quantization:
         weight_format = checkpoint.quantization
@@ -93,6 +102,7 @@ def fit(
     step_tokens: int | None = None,
     sequences: int = 1,
     threads: int = 1,
+    companion: Companion | None = None,
 ) -> Fit:
     shape, notes = Shape.of(checkpoint.config), []
     wanted = max_model_len or shape.context
@@ -106,18 +116,21 @@ def fit(
     scratch = scratch_bytes(checkpoint, tokens, min(tokens, max(sequences, STEP_TOKENS)))
     scratch += threads * thread_bytes(checkpoint)
     in_step = threads * ATTENTION_BYTES  # What a step needs for each token of the context.
-    if not (
-        chunked or step_tokens
-    ):  # Unchunked, a step must hold a whole context, unless its size was given.
+    # Unchunked, a step must hold a whole context, unless its size was given.
+    if not chunked and not step_tokens:
         in_step += scratch_bytes(checkpoint, tokens=1, logit_rows=0)
     free = free_memory()
     room = free - weight_bytes(checkpoint, quantization or dtype) - scratch - WORKING_MEMORY
+    name, remedy = checkpoint.name, "Use a smaller model, quantize it"
+    if companion:
+        room -= companion.fixed_bytes
+        cached += companion.cache_bytes_per_token
+        name, remedy = f"{name}, with {companion.name},", "Guess with n-grams, quantize the models"
     if room < (least := BLOCK * (cached + in_step)):
-        remedy = "Use a smaller model, quantize it"
         if tokens > STEP_TOKENS and room + scratch > least:
             remedy = "Lower max_num_batched_tokens"
         raise TooLargeError(
-            f"{checkpoint.name} needs {(free - room + least) / GIB:.1f} GiB in {quantization or dtype}, "
+            f"{name} needs {(free - room + least) / GIB:.1f} GiB in {quantization or dtype}, "
             f"and {free / GIB:.1f} GiB is free. {remedy}, or free some memory."
         )
     default, more_room = DEFAULT_CACHE_GIB * GIB, "free some memory"
@@ -125,9 +138,11 @@ def fit(
         # The weights count twice, since the checkpoint's file is mapped while they are packed.
         addresses -= weight_bytes(checkpoint, dtype) + weight_bytes(checkpoint, quantization or dtype)
         addresses -= max(SPARE_ADDRESSES, scratch + WORKING_MEMORY)
+        if companion:
+            addresses -= 2 * companion.fixed_bytes
         if addresses < least:
             raise TooLargeError(
-                f"{checkpoint.name} needs {(least - addresses) / GIB:.1f} GiB more than `ulimit -v` allows. "
+                f"{name} needs {(least - addresses) / GIB:.1f} GiB more than `ulimit -v` allows. "
                 "Raise that limit, or use a smaller model."
             )
         default = min(default, addresses // 4)  # Even unused blocks count, so leave some for another model.

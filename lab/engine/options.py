@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from lab.engine.dtypes import canonical
 from lab.engine.fields import Range, check_ranges, declare
 from lab.engine.foreign import without_foreign
+from lab.engine.speculation.settings import read_speculation
 from lab.errors import InputError
 from lab.kernels.abi import QUANTIZED
 
@@ -43,8 +44,12 @@ class Options:
     generation_config: str = declare(
         "auto", help="auto takes sampling defaults from the model's generation_config.json; vllm does not."
     )
+    speculative_config: object = declare(
+        None, help='Guess ahead, as JSON: {"method": "ngram"}, or {"model": A_SMALLER_ONE}.'
+    )
 
     def __post_init__(self) -> None:
+        read_speculation(self.speculative_config)
         canonical(self.dtype)
         if self.quantization not in (None, *QUANTIZED):
             raise InputError(

@@ -17,18 +17,21 @@ _VLLM_NAMES = {
 }
 
 
-class _SchedulerCounts(Collector):
-    """Counts that the scheduler keeps itself."""
+class _EngineCounts(Collector):
+    """Counts that the engine keeps itself."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._engine.scheduler
+        scheduler, guesses = self._engine.scheduler, self._engine.guesses
         for name, meaning, count in [
             ("prefix_cache_queries", "Prompt tokens looked for in the cache", scheduler.prefix_queries),
             ("prefix_cache_hits", "Prompt tokens found in the cache", scheduler.prefix_hits),
             ("num_preemptions", "Times that an answer lost its blocks to another", scheduler.preemptions),
+            ("spec_decode_num_drafts", "Times that an answer had guesses in a step", guesses.drafts),
+            ("spec_decode_num_draft_tokens", "Tokens guessed", guesses.drafted),
+            ("spec_decode_num_accepted_tokens", "Tokens guessed right", guesses.accepted),
         ]:
             yield CounterMetricFamily(f"lab_{name}", meaning, count)
 
@@ -82,6 +85,6 @@ class Metrics:
                 ("e2e_request_latency", "From arrival to an answer's end"),
             ]
         )
-        ours.register(_SchedulerCounts(engine))
+        ours.register(_EngineCounts(engine))
         self.registry = CollectorRegistry()
         self.registry.register(_WithVllmNames(ours, model_name))
