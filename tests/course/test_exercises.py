@@ -20,6 +20,7 @@ from lab.course.setup import workspace
 from tests.course.answers import all_answers
 from tests.course.answers.lesson_13 import ARM_ANSWERS
 from tests.course.cells import IN_A_COPY, outcome_of
+from tests.course.test_many_cores import EDITS
 from tests.support import lab
 
 
@@ -32,7 +33,7 @@ def here(tmp_path, monkeypatch):
 
 
 def test_every_lesson_from_1_has_exercises_and_stores_their_solutions():
-    assert {*IN_A_COPY, *all_answers(), *ARM_ANSWERS, "dispatch-macro"} == exercises().keys()
+    assert {*IN_A_COPY, *all_answers(), *ARM_ANSWERS, *EDITS, "dispatch-macro"} == exercises().keys()
     for lesson in lessons()[1:]:
         own = {name: e for name, e in exercises().items() if e.lesson == lesson.stem}
         assert len(own) >= 2

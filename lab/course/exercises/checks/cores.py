@@ -1,0 +1,166 @@
+"""Many cores: lesson 16. No check here depends on a clock, or on how many cores the machine has."""
+
+import ctypes
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from lab.course.cells import parallel
+from lab.course.cells.snippets import library_of
+from lab.course.exercises.checks import Function, NotStartedError, WrongError, brief, close, compare, untimed
+from lab.kernels.builder import BuildError
+
+PAPER_POOL = Path(parallel.__file__).with_name("paper_pool.h")
+_CALL_TOTALS = """extern "C" void call(float* out, const float* logits, int rows, int size) {
+  lab_weighed = 0;
+  row_totals(paper_pool, out, logits, rows, size);
+}"""
+MARGIN, UNWRITTEN = 256, -12345.0
+
+
+def amdahl(function: Function) -> None:
+    cases = [(0.1, 2), (0.02, 64), (0.5, 7), (0.0, 8), (1.0, 16), (0.3, 1)]
+    mistakes: dict[str, Function] = {
+        "That is the step's time, as a share of one core's. The speed-up is 1 over it.": lambda s, n: (
+            s + (1 - s) / n
+        ),
+        "The two parts are swapped: it is the part that is not serial that the cores share.": lambda s, n: (
+            1 / (1 - s + s / n)
+        ),
+        "The serial part is counted twice. The cores share only the rest, 1 - serial.": lambda s, n: (
+            1 / (s + 1 / n)
+        ),
+        "That averages the two parts' speeds. Add up their times, then turn that into a speed.": lambda s, n: (
+            s + (1 - s) * n
+        ),
+    }
+    compare(function, cases, lambda s, n: 1 / (s + (1 - s) / n), mistakes, close(1e-6))
+
+
+def _plan(
+    rate: float, seconds: float, tokens: float, price: float, busiest: float, slip: str = ""
+) -> tuple[float, float]:
+    needed = rate * seconds / {"no room": 1, "less room": 1 / busiest}.get(slip, busiest)
+    machines = {"down": math.floor(needed), "nearest": round(needed), "part": needed}.get(slip)
+    if machines is None:
+        machines = math.ceil(needed)
+    bill = price if slip == "one machine" else machines * price
+    return machines, bill * 1e6 / (rate * tokens * (1 if slip == "a second" else 3600))
+
+
+def size_and_price(function: Function) -> None:
+    cases = [
+        (10, 0.32, 100, 0.9, 0.5),
+        (3, 1.3, 250, 0.4, 0.7),
+        (0.2, 0.6, 40, 2.5, 0.8),
+        (4, 1.5, 9, 3, 0.75),
+    ]
+    advice = {
+        "no room": "The machines would be busy all the time. Divide the work by busiest, to leave room.",
+        "less room": "Leaving room takes more machines, not fewer. Divide by busiest.",
+        "down": "The count is rounded down, so the load does not fit. Use math.ceil.",
+        "nearest": "The count is sometimes rounded down, and then the load does not fit. Use math.ceil.",
+        "part": "Nobody rents part of a machine. Round the count up.",
+        "one machine": "That is the cost of one machine. The bill is for all of them.",
+        "a second": "The price is for an hour, and the rate for a second. An hour has 3600.",
+    }
+    mistakes: dict[str, Function] = {
+        text: lambda *case, slip=slip: _plan(*case, slip=slip) for slip, text in advice.items()
+    }
+    compare(function, cases, _plan, mistakes, close(1e-6))
+
+
+@contextmanager
+def _compiling(source: object, signature: str) -> Iterator[None]:
+    if not isinstance(source, str):
+        raise WrongError("Give check the text that holds your C++.")
+    try:
+        with untimed():
+            yield
+    except BuildError as error:
+        if "your cell" not in str(error):
+            raise WrongError("The check cannot call your function. Keep its first line.", signature) from None
+        raise WrongError("The C++ does not compile. Start with the first error.", str(error)) from None
+
+
+def parallel_loop(source: str) -> None:
+    with _compiling(source, parallel.ROW_TOTALS):
+        text = f'#include "{PAPER_POOL.name}"\n{parallel.in_a_cell(source)}{_CALL_TOTALS}'
+        library = library_of(text, [*parallel.FLAGS, f"-I{PAPER_POOL.parent}"])
+    for rows, size in [(5, 3), (2, 7), (23, 11), (1, 4)]:
+        _try_totals(library, rows, size)
+
+
+def _try_totals(library: ctypes.CDLL, rows: int, size: int) -> None:
+    # No two logits are equal, so each one that is weighed tells which row it came from.
+    logits = (np.arange(rows * size, dtype=np.float32) / 64).reshape(rows, size)
+    fenced_logits = np.pad(logits.ravel(), MARGIN, constant_values=np.nan)
+    fenced_out = np.full(rows + 2 * MARGIN, UNWRITTEN, np.float32)
+    out, expected = fenced_out[MARGIN:-MARGIN], np.exp(logits).sum(axis=1)
+    library.call(parallel.address(out), parallel.address(fenced_logits[MARGIN:]), rows, size)
+
+    count = ctypes.c_int64.in_dll(library, "lab_weighed").value
+    weighed: list[float] = list((ctypes.c_float * count).in_dll(library, "lab_logits"))
+    tasks: list[int] = list((ctypes.c_int64 * count).in_dll(library, "lab_tasks"))
+    is_right, case = np.allclose(out, expected, 1e-5), f"  with {rows} rows of {size}"
+
+    def wrong(advice: str) -> WrongError:
+        found = brief(out).replace(f"{UNWRITTEN:.0f}.", "unwritten")
+        return WrongError(advice, f"{case}\n  expected: {brief(expected)}\n  got:      {found}")
+
+    if is_right and set(tasks) == {-1}:
+        raise NotStartedError(
+            "The totals are right, but one thread does them all. Give the rows to the pool."
+        )
+    if not weighed:
+        raise WrongError("weight_of is never called. Keep it: the check follows the work through it.", case)
+    if np.isnan(weighed).any():
+        raise WrongError("It reads outside the logits. Is there one task for each row, and no more?", case)
+    if (np.append(fenced_out[:MARGIN], fenced_out[-MARGIN:]) != UNWRITTEN).any():
+        raise WrongError("It writes outside out. Each total belongs at its row's index.", case)
+    tasks_of_row: dict[int, set[int]] = {}
+    for logit, task in zip(weighed, tasks, strict=True):
+        tasks_of_row.setdefault(round(logit * 64) // size, set()).add(task)
+    if any(len(each) > 1 for each in tasks_of_row.values()):
+        raise wrong("Several tasks work on the same row. Each task should take its own, by its number.")
+    if sorted(weighed) != logits.ravel().tolist():
+        raise wrong(
+            "Not every logit is weighed exactly once. Check each loop's ends, and that i is a task's own."
+        )
+    if (out == UNWRITTEN).any():
+        raise wrong("Some totals are never written. Index out by the row: a thread does many rows.")
+    if not is_right:
+        raise wrong(
+            "Each logit is weighed once, yet totals are wrong. Do two tasks use one variable? "
+            "Declare a task's total inside the task, and start it at 0."
+        )
+    if rows > 1 and (len(set(tasks)) == 1 or -1 in tasks):
+        raise WrongError("The totals are right, but the work is not shared. Make a task of each row.", case)
+
+
+def false_sharing(source: str) -> None:
+    threads = 64
+    with _compiling(source, parallel.COUNTER_OF):
+        parallel.compiled_counter(source)
+    offsets = parallel.counter_offsets(source, threads)
+    detail = f"  The counters begin at bytes {', '.join(map(str, offsets[:4]))}, … of the room."
+    if offsets == list(range(0, 8 * threads, 8)):
+        raise NotStartedError("The counters lie side by side, eight to a cache line. Move them apart.")
+    # With fewer threads the room is smaller, so each must fit in that of the threads up to its own.
+    if not all(0 <= offset < parallel.ROOM_BYTES * (thread + 1) for thread, offset in enumerate(offsets)):
+        raise WrongError(
+            "A counter lies outside the room. Adding 1 to an int64_t* moves it by 8 bytes, not by 1.", detail
+        )
+    if any(offset % 8 for offset in offsets):
+        raise WrongError("An int64_t must begin at a multiple of 8 bytes.", detail)
+    if len(set(offsets)) < threads:
+        raise WrongError("Two threads have the very same counter. Each needs one of its own.", detail)
+    for (a, first), (b, second) in itertools.combinations(enumerate(offsets), 2):
+        if first // parallel.LINE_BYTES == second // parallel.LINE_BYTES:
+            raise WrongError(
+                f"Threads {a} and {b} still share a cache line. Each needs 64 bytes to itself.", detail
+            )

@@ -1,0 +1,76 @@
+"""Lesson 16's C++ checks accept what is right, and name each mistake."""
+
+import pytest
+
+from lab import LabError
+from lab.course.cells.parallel import time_counting
+from lab.course.exercises.catalogue import exercises
+from lab.course.exercises.checks.verdicts import check_named, verdict_of
+from tests.course.answers.trials import answer_in
+
+LOOP = "pool.for_each(rows, [&](int64_t row, int thread) {"
+
+
+def nested(tasks, rows):
+    """The edits that give each task a loop over rows."""
+    return {LOOP: f"pool.for_each({tasks}, [&](int64_t task, int) {{ for (int64_t {rows}) {{", "});": "}});"}
+
+
+# Edits to the solution, and words of the advice. With none, the answer is right.
+EDITS = {
+    "parallel-loop": [
+        ({}, None),
+        ({LOOP: "pool.for_each_row(rows, [=](int64_t row) {"}, None),
+        (nested(3, "row = task; row < rows; row += 3"), None),
+        ({"float total = 0;": "total = 0;", LOOP: f"float total; {LOOP}"}, "two tasks use one variable"),
+        ({"total = 0": "total = 1"}, "start it at 0"),
+        ({"int64_t i = 0": "i = 0", LOOP: f"int64_t i; {LOOP}"}, "exactly once"),
+        ({"i = 0": "i = 1"}, "exactly once"),
+        ({"out[row]": "out[thread]"}, "Index out by the row"),
+        ({"out[row]": "out[row + 1]"}, "writes outside"),
+        ({"row * size": "thread * size"}, "same row"),
+        ({"for_each(rows": "for_each(rows + 1"}, "reads outside"),
+        (nested("rows", "row = 0; row < rows; ++row"), "same row"),
+        (nested(1, "row = 0; row < rows; ++row"), "not shared"),
+        ({"weight_of": "__builtin_expf"}, "never called"),
+        ({"});": "}"}, "does not compile"),
+        ({"row_totals": "totals"}, "Keep its first line"),
+    ],
+    "false-sharing": [
+        ({}, None),
+        ({"room + thread * 8": "&room[16 * thread + 3]"}, None),
+        ({"* 8": "* 4"}, "0 and 1 still share"),
+        ({"* 8": "* 7 + 7"}, "7 and 8 still share"),
+        ({"* 8": "+ 8"}, "still share"),
+        ({"* 8": "* 64"}, "moves it by 8 bytes"),
+        ({"thread * 8": "8"}, "very same counter"),
+        ({"room + thread * 8": "(int64_t*)((char*)room + 65 * thread)"}, "multiple of 8"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "words"), [(name, *case) for name, cases in EDITS.items() for case in cases]
+)
+def test_the_check_tells_the_truth(name, edits, words):
+    exercise = exercises()[name]
+    source = answer_in(exercise.solution)
+    for old, new in edits.items():
+        assert old in source
+        source = source.replace(old, new)
+    verdict = verdict_of(lambda: check_named(exercise.check)(source))
+    assert verdict["status"] == ("wrong" if words else "solved"), verdict
+    assert words is None or words in verdict["advice"], verdict
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_starter_is_not_an_attempt(name):
+    exercise = exercises()[name]
+    verdict = verdict_of(lambda: check_named(exercise.check)(answer_in(exercise.starter)))
+    assert verdict["status"] == "not started"
+
+
+@pytest.mark.parametrize("offsets", [[], [0, 256], [-8], [3]])
+def test_no_counter_is_timed_outside_its_room(offsets):
+    with pytest.raises(LabError):
+        time_counting(offsets)
