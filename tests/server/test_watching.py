@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from lab.cli import app
+from lab.engine.speculation.costs import StepCost
 from lab.server import run
 from lab.server.limits import Limits
 from tests.support import eventually, fetch
@@ -95,3 +96,22 @@ def test_vllms_metric_names_stand_beside_ours(server):
     vllms = [sample for sample in samples if sample.name.startswith("vllm:")]
     assert {*expected, "kv_cache_usage_perc"} <= {sample.name.removeprefix("vllm:") for sample in vllms}
     assert {sample.labels["model_name"] for sample in vllms} == {"tiny/model"}
+
+
+def test_a_stream_with_guesses_is_the_same_answer_and_the_metrics_count_them(serving, server, tiny):
+    ask = {"model": "tiny/model", "prompt": "Go", "max_tokens": 21, "temperature": 0, "logprobs": 1}
+    expected = server.client.completions.create(**ask, extra_body={"ignore_eos": True}).choices[0]
+    with serving(tiny, speculative_config={"model": tiny, "num_speculative_tokens": 3}) as guessing:
+        speculator = guessing.worker.engine.speculator
+        speculator.cost, speculator.proposer.cost = StepCost(read=1, row=0), StepCost(read=0, row=0)
+        stream = guessing.client.completions.create(**ask, stream=True, extra_body={"ignore_eos": True})
+        parts = [chunk.choices[0] for chunk in stream]
+        families = text_string_to_metric_families(fetch(guessing, "/metrics")[1])
+    assert "".join(part.text for part in parts) == expected.text
+    assert [p for part in parts for p in part.logprobs.token_logprobs] == expected.logprobs.token_logprobs
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    counts = [
+        values[f"vllm:spec_decode_num_{name}_total"] for name in ("drafts", "draft_tokens", "accepted_tokens")
+    ]
+    assert counts == [5, 15, 15]
+    assert values["lab_generation_tokens_total"] == 21
