@@ -53,8 +53,8 @@ def _title(run: Run) -> str:
         return f"{run.model} at {run.base_url}"
     formats = ", ".join(sorted(map(str, _formats(run))))
     title = f"{run.model} in {formats} on {run.cpu.get('name') or run.cpu.get('architecture')}"
-    if isinstance(run, LoadResults) and run.speculative_config:
-        return f"{title}, {run.threads} threads, with speculation"
+    if isinstance(run, LoadResults) and run.speculation:
+        return f"{title}, {run.threads} threads; {run.speculation}"
     return f"{title}, {run.threads} threads"
 
 

@@ -1,7 +1,7 @@
 """Results as plain text, for a terminal or a notebook."""
 
 from lab.bench.load import SEARCH_STEPS
-from lab.bench.results import FormatResult, Load, LoadTest, Results, cost_of_a_million
+from lab.bench.results import FormatResult, Load, LoadResults, LoadTest, Results, cost_of_a_million
 
 LOAD_HEADING = "clients  tokens/s  first token, ms (p50 p90 p99)  between tokens, ms (p50 p90 p99)"
 
@@ -76,6 +76,8 @@ def table_row(results: LoadTest, load: Load) -> str:
         row += f"  {load.name}"
     if load.guesses:
         row += f"  {load.guesses.share:.0%} of {load.guesses.drafted:,} guesses accepted"
+    elif isinstance(results, LoadResults) and results.speculation:
+        row += "  no guesses were made"
     return row
 
 

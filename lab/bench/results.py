@@ -131,7 +131,7 @@ class EndpointResults(LoadTest):
 class LoadResults(LoadTest):
     kind: Literal["load"] = "load"
     threads: int
-    speculative_config: dict[str, Any] | None = None
+    speculation: str | None = None  # In words.
 
 
 def load_any(path: Path) -> Results | EndpointResults | LoadResults:

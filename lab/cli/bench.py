@@ -12,6 +12,7 @@ import typer
 
 from lab.bench.traffic import NEW_TOKENS, REQUESTS, Traffic
 from lab.cli.files import check_writable
+from lab.engine.speculation.settings import read_speculation
 from lab.errors import InputError
 from lab.kernels.abi import FORMATS
 from lab.models import default_model
@@ -85,6 +86,9 @@ def bench(
         Path | None, _load_flag("Your prompts: a line each, JSON lines, or CSV.", metavar="FILE")
     ] = None,
     temperature: Annotated[float | None, _load_flag("From 0, the default, to 2.")] = None,
+    speculative_config: Annotated[
+        str | None, _load_flag("Guess ahead, as in lab serve, and show the acceptance.", metavar="JSON")
+    ] = None,
     concurrency: Annotated[
         str | None, _load_flag(f"Numbers of clients, with commas. Default: {CLIENTS}.")
     ] = None,
@@ -107,10 +111,12 @@ def bench(
         raise InputError(f"--temperature is {temperature:g}. Give a number from 0 to 2.")
     _at_most_one(input_len=input_len, prompts=prompts)
     _at_most_one(concurrency=concurrency, request_rate=request_rate, max_latency=max_latency)
+    _at_most_one(base_url=base_url, speculative_config=speculative_config)  # A server has its own.
+    read_speculation(speculative_config)  # Refuses a bad one before anything loads.
     if num_prompts and request_rate is None and max_latency is None:
         raise InputError("--num-prompts needs --request-rate or --max-latency. For clients, use --rounds.")
     of_a_load_test = (base_url, input_len, output_len, prompts, temperature, request_rate, max_latency)
-    is_load_test = any(flag is not None for flag in of_a_load_test)
+    is_load_test = any(flag is not None for flag in (*of_a_load_test, speculative_config))
     if text and (is_load_test or compare or concurrency or price):
         raise InputError("--text measures accuracy, and the other flags speed. Give one of them.")
     if compare:
@@ -144,7 +150,7 @@ def bench(
     traffic = Traffic(texts, input_len, output_len or NEW_TOKENS, temperature or 0)
     if base_url is None:
         names = _formats("auto" if formats is None else formats)
-        _bench_engine(model or default_model(), names, traffic, plan, price, json_file)
+        _bench_engine(model or default_model(), names, traffic, speculative_config, plan, price, json_file)
     else:
         _bench_endpoint(base_url, model, traffic, plan, price, json_file)
 
@@ -215,7 +221,13 @@ def _bench_suite(
 
 
 def _bench_engine(
-    model: str, formats: list[str], traffic: Traffic, plan: Plan, price: float | None, json_file: Path | None
+    model: str,
+    formats: list[str],
+    traffic: Traffic,
+    speculative_config: str | None,
+    plan: Plan,
+    price: float | None,
+    json_file: Path | None,
 ) -> None:
     from lab.bench.local import LocalEngine, fitted
     from lab.bench.results import LoadResults
@@ -225,9 +237,15 @@ def _bench_engine(
     traffic = fitted(traffic, model)
     cpu, threads = report.as_json(detect(), choose_variant(detect())), choose_threads().count
     results = LoadResults(model=model, cpu=cpu, threads=threads, traffic=str(traffic), price=price, loads=[])
+    if speculation := read_speculation(speculative_config):
+        results.speculation = str(speculation)
+        if not traffic.prompts:
+            print("Random prompts say little about guessing. Give your own with --prompts.", file=sys.stderr)
     for name in formats:
-        engine = LocalEngine(model, name, traffic)
+        engine = LocalEngine(model, name, traffic, speculative_config=speculative_config)
         print(f"{model} in {engine.weight_format}, {threads} threads")
+        if speculation:
+            print(speculation)
         _run(plan, engine, results, json_file)
         del engine  # Before the next one loads.
 

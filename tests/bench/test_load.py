@@ -18,6 +18,7 @@ from lab.bench.load import Answer, Target
 from lab.bench.results import Guesses, LoadResults, cost_of_a_million
 from lab.bench.traffic import Traffic, arrivals
 from lab.cli import app
+from lab.engine.speculation import speculator
 from tests.support import ROOT, edit_json
 
 RELEASED = ROOT / "tests/released/df624c5/stored"
@@ -159,6 +160,18 @@ def test_a_load_test_is_saved_and_compared(tiny, tmp_path):
         compare(a, RELEASED / "report.json")
 
 
+def test_a_load_counts_its_own_guesses(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(speculator, "worthwhile", lambda chances, limits, *_: limits)  # Whatever they cost.
+    itself = json.dumps({"model": str(tiny), "num_speculative_tokens": 2})  # So every guess is right.
+    options = ["--output-len", 7, "--concurrency", 1, "--rounds", 1, "--json", tmp_path / "out.json"]
+    printed = bench("--model", tiny, "--speculative-config", itself, *options)
+    (load,) = LoadResults.load(tmp_path / "out.json").loads
+    assert 0 < load.guesses.accepted == load.guesses.drafted < 7  # The warm-up's would make more.
+    assert load.tokens_per_second * load.seconds == pytest.approx(7)
+    assert f"100% of {load.guesses.drafted} guesses accepted" in printed
+    assert "no guesses" in bench("--model", tiny, "--speculative-config", itself, "--output-len", 1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -170,6 +183,8 @@ def test_a_load_test_is_saved_and_compared(tiny, tmp_path):
         ("--request-rate nan", "requests a second"),
         ("--request-rate 1 --concurrency 2", "--concurrency and --request-rate do not go together"),
         ("--prompts p --input-len 3", "do not go together"),
+        ("--speculative-config {method:ngram}", "not JSON"),
+        ("--speculative-config {} --base-url u", "do not go together"),
         ("--num-prompts 5", "needs --request-rate"),
         ("--prompts nowhere.txt", "Cannot read nowhere.txt"),
         ("--prompts p.json --json p.json", "write over your prompts"),
