@@ -1,10 +1,10 @@
 """Estimates how a model of Llama-3-8B's shape would scale, without the 16 GB that it takes.
 
-    python tools/estimate_llama_8b.py [--cores 64] [--quantization int8] [--rounds 3]
+    python tools/estimate_llama_8b.py [--cores 64] [--quantization int8] [--rounds 5]
 
 It profiles two layers of that shape, with random weights, and counts the first layer's ops 31 times. The
 second stands for the last layer, in which only the rows that need logits go on. The output layer and the
-sampler are full size. It needs 2 GB of disk and 4 GB of memory.
+sampler are full size. It needs 2 GB of disk and 4 GB of memory, and an idle machine.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def main() -> None:
     )
     parser.add_argument("--cores", type=int, default=64)
     parser.add_argument("--quantization", choices=["int8", "int4"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     cores = arguments.cores
     with tempfile.TemporaryDirectory() as folder:

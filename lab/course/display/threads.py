@@ -48,7 +48,7 @@ def _draw_stretches(axis: Axes, stretches: list[Stretch], threads: int, start: f
         if stretch.end > start and stretch.start < end:
             name = stretch.name if stretch.name in _LOOKS else OTHER_OPS
             bars[name, stretch.thread].append((stretch.start * 1e3, (stretch.end - stretch.start) * 1e3))
-    is_sparse = sum(map(len, bars.values())) < 250 * threads  # Then there is room to outline each task.
+    is_sparse = sum(map(len, bars.values())) < 150 * threads  # Then there is room to outline each task.
     for (name, thread), spans in bars.items():
         colour, height = _LOOKS[name]
         outline = 0.3 if is_sparse else 0
