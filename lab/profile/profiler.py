@@ -34,6 +34,10 @@ class Profiler:
     def __init__(self, llm: LLM, rounds: int = 3) -> None:
         if not isinstance(rounds, int) or rounds < 1:
             raise InputError(f"rounds is {rounds!r}. Give a whole number, 1 or more.", "rounds")
+        if llm.engine.speculator:
+            raise InputError(
+                "Steps that guess ahead are not alike. Profile an LLM without speculative_config."
+            )
         assert isinstance(llm.engine.library, NativeLibrary), "The kernels are not in this process."
         self._engine, self._library, self._rounds = llm.engine, llm.engine.library, rounds
         self._work: dict[tuple[str, int], Work] = {}

@@ -7,7 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from lab import LabError, SamplingParams
+from lab import LLM, LabError, SamplingParams
 from lab.cli import app
 from lab.course import op_times, scaling_plot
 from lab.cpu.resources import Threads
@@ -102,7 +102,9 @@ def test_profiling_leaves_the_engine_as_it_was(tiny_llm):
     assert (library.threads, recorded, answer()) == (threads, [before], before)
 
 
-def test_bad_requests_are_named(tiny_llm):
+def test_bad_requests_are_named(tiny, tiny_llm):
+    with pytest.raises(LabError, match="without speculative_config"):
+        Profiler(LLM(tiny, speculative_config={"method": "ngram", "num_speculative_tokens": 2}))
     with pytest.raises(LabError, match="Choose from prefill, decode, batch"):
         Profiler(tiny_llm).record("train")
     for count in (0, 1.5, "2", 5000):
