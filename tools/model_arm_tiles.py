@@ -1,101 +1,161 @@
-"""Estimates how near each Arm prefill tile comes to a core's peak, with llvm-mca's pipeline models.
+"""Estimates the speed of matmul's and attention's loops on four Arm cores, with llvm-mca's pipeline models.
 
-    python tools/model_arm_tiles.py
+    python tools/model_arm_tiles.py [--source CHECKOUT]
 
-The loops come from the real matmul, compiled with the real flags. The model assumes that every load
+The loops come from the real ops, compiled with the real flags. The model assumes that every load
 hits the L1 cache, so this is an estimate of the instruction schedule, not a measurement of speed.
 """
 
+import argparse
+import functools
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+sys.path.insert(0, str(Path(__file__).parents[1]))  # Run as a script, it would not find `tools`.
+
 from lab.cpu import VARIANTS
-from lab.errors import MissingToolError
 from lab.kernels.builder import COMMON_FLAGS, SOURCES
-from lab.kernels.toolchain import Compiler, find_compiler, which
+from lab.kernels.toolchain import find_compiler
+from tools import arm_assembly as asm
+from tools.arm_assembly import Lines
 
-TARGET = 0.85
-CORES = {"neon_dot": ["neoverse-n1"], "neon_bf16": ["neoverse-v1", "neoverse-n2", "neoverse-v2"]}
-# In prefill, widened 16-bit weights run the float tile, and int4 runs the Int8 one.
-TILES = {"neon_dot": ["float", "Int8"], "neon_bf16": ["float", "BFloat16", "Int8"]}
-MULTIPLIES = "fmla|bfmmla|sdot|smmla"
+TARGET = 0.85  # The least share of the peak for a prefill tile.
+VARIANT_OF = {"n1": "neon_dot", "n2": "neon_bf16", "v1": "neon_bf16", "v2": "neon_bf16"}
+# Each dtype as it is written in the name of a compiled template.
+MANGLED = {
+    "float32": "f",
+    "bfloat16": "NS_8BFloat16E",
+    "float16": "NS_4HalfE",
+    "int8": "NS_4Int8E",
+    "int4": "NS_4Int4E",
+}
+QUANTIZED = ("int8", "int4")
+# NEON's sizes, from csrc/.
+TILE_ROWS, PANEL, GROUP, CACHE_LINE = 10, 8, 64, 64
+RECORD_BYTES = {"int8": PANEL * (GROUP + 2), "int4": PANEL * (GROUP // 2 + 2)}
 
 
-class Estimate(NamedTuple):
-    variant: str
+class Prefill(NamedTuple):
     core: str
-    tile: str
+    dtype: str
     instruction: str
     share_of_peak: float
     spills: int
 
 
-def cycles(lines: list[str], core: str) -> float:
-    """Cycles for each turn of a loop, in the steady state."""
-    if not (mca := which("llvm-mca-19") or which("llvm-mca")):
-        raise MissingToolError("This needs llvm-mca 19. On Debian or Ubuntu: sudo apt install llvm-19")
-    command = [mca, "-mtriple=aarch64", f"-mcpu={core}", "-iterations=500"]
-    report = subprocess.run(
-        command, input="\n".join(lines), capture_output=True, text=True, check=True
-    ).stdout
-    return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / 500
+@functools.cache
+def compiled(sources: Path, op: str, variant: str) -> str:
+    flags = [*COMMON_FLAGS, *VARIANTS[variant].flags]
+    command = [*find_compiler("aarch64").command, *flags, "-S", f"ops/{op}.cpp", "-o", "-"]
+    return subprocess.check_output(command, cwd=sources, text=True)
 
 
-def inner_loops(assembly: str) -> Iterator[list[str]]:
-    """Each run of instructions from a label to a branch back to it, with no other branch between."""
-    for label, body in re.findall(r"^(\.L\w+):.*\n((?:[^.\n].*\n)+)", assembly, re.MULTILINE):
-        lines = [
-            line for raw in body.splitlines() if (line := raw.partition("//")[0].strip()) and line[0] != "."
-        ]
-        end = next(
-            (i for i, line in enumerate(lines) if re.match(r"(b\.?\w\w|cbn?z|b|bl|ret)\s", line)), None
-        )
-        if end is not None and lines[end].endswith(label):
-            yield [f"{label}:", *lines[: end + 1]]
+def multiply_band(sources: Path, core: str, dtype: str, rows: int) -> Lines:
+    assembly = compiled(sources, "matmul", VARIANT_OF[core])
+    return asm.function(assembly, f"multiply_bandI{MANGLED[dtype]}Li{rows}E")
 
 
-def multiplies(loop: list[str]) -> list[str]:
-    return [line for line in loop if re.match(rf"({MULTIPLIES})\s", line)]
+def products(lines: Lines, rows: int) -> int:
+    """The multiply-adds that count. A lone row leaves half of a matrix instruction's unused."""
+    total = 0
+    for line in asm.multiplies(lines):
+        name = line.split()[0]
+        is_half_used = rows == 1 and name.endswith("mmla")
+        total += asm.MULTIPLY_ADDS[name] // (2 if is_half_used else 1)
+    return total
 
 
-def prefill_loop(assembly: str, tile: str) -> list[str]:
-    """The busiest inner loop of multiply_band<tile, 10, 64, 1>, found by its mangled name."""
-    name = "f" if tile == "float" else f"NS_{len(tile)}{tile}E"
-    function = re.search(
-        rf"^_ZN\w+multiply_bandI{name}Li10ELi64ELi1E\S*:.*?\.cfi_endproc", assembly, re.M | re.S
+def whole_group(function: Lines, dtype: str, rows: int) -> Lines:
+    """All that a quantized tile runs for one record: prefetches, unpacking, multiplies and scales.
+
+    llvm-mca knows no loop within a loop, so each is written out as many times as it turns.
+    """
+    loops = (function[loop] for loop in asm.loops(function))
+    group = min(
+        (loop for loop in loops if asm.named(loop, "scvtf") and asm.named(loop, "sdot", "smmla")), key=len
     )
-    assert function, f"matmul.cpp has no 10-row tile for {tile}"
-    return max(inner_loops(function[0]), key=lambda loop: len(multiplies(loop)))
+    for loop in reversed(asm.inner_loops(group[1:])):
+        body = group[1:][loop]
+        if prefetches := len(asm.named(body, "prfm")):
+            turns = round(RECORD_BYTES[dtype] / CACHE_LINE / prefetches)
+        else:
+            turns = rows * PANEL * GROUP // products(body, rows)
+        group[1 + loop.start : 1 + loop.stop] = body * turns
+    counted = products(asm.named(group, "sdot", "smmla"), rows)
+    if counted != rows * PANEL * GROUP:
+        raise LookupError(f"The {dtype} loop that was found has {counted} products, which is not one record.")
+    return group
 
 
-def estimates(compiler: Compiler) -> Iterator[Estimate]:
-    for variant, cores in CORES.items():
-        command = [
-            *compiler.command,
-            *COMMON_FLAGS,
-            *VARIANTS[variant].flags,
-            "-S",
-            "ops/matmul.cpp",
-            "-o",
-            "-",
-        ]
-        assembly = subprocess.check_output(command, cwd=SOURCES, text=True)
-        for tile in TILES[variant]:
-            loop = prefill_loop(assembly, tile)
+def products_a_cycle(sources: Path, core: str, dtype: str, rows: int) -> float:
+    """Multiply-adds a cycle, in matmul's loop along the depth. For one row, that is weights a cycle."""
+    function = multiply_band(sources, core, dtype, rows)
+    if dtype in QUANTIZED:
+        return rows * PANEL * GROUP / asm.cycles(whole_group(function, dtype, rows), core)
+    loop = asm.busiest_inner_loop(function)
+    return products(loop, rows) / asm.cycles(loop, core)
+
+
+def attention(sources: Path, core: str, stage: str, dtype: str, queries: int) -> float:
+    """Multiply-adds a cycle, in the inner loop of attention.h's `score` or `mix`."""
+    assembly = compiled(sources, "paged_attention", VARIANT_OF[core])
+    function = asm.function(assembly, f"{stage}ILi{queries}E(?:Lb1E)?{MANGLED[dtype]}")
+    loop = asm.busiest_inner_loop(function)
+    return products(loop, queries) / asm.cycles(loop, core)
+
+
+def prefill(sources: Path) -> Iterator[Prefill]:
+    """Each full tile's innermost loop, beside the peak of its instruction."""
+    for core, variant in VARIANT_OF.items():
+        # In prefill, widened 16-bit weights run the float32 tile, and int4 runs the int8 one.
+        native = ["bfloat16"] if VARIANTS[variant].native_bfloat16 else []
+        for dtype in ["float32", *native, "int8"]:
+            loop = asm.busiest_inner_loop(multiply_band(sources, core, dtype, TILE_ROWS))
+            multiplies = asm.multiplies(loop)
             # The peak: that same instruction, on 24 sums that do not wait for one another.
-            name, _, operands = multiplies(loop)[0].split(maxsplit=2)
+            name, _, operands = multiplies[0].split(maxsplit=2)
             alone = [f"{name} v{n}.4s, {re.sub(r'v[0-9]+', 'v31', operands)}" for n in range(24)]
-            spills = sum(bool(re.match(r"st|.*\[(sp|x29)", line)) for line in loop)
-            for core in cores:
-                share = len(multiplies(loop)) / cycles(loop, core) / (len(alone) / cycles(alone, core))
-                yield Estimate(variant, core, tile, name, share, spills)
+            share = len(multiplies) / asm.cycles(loop, core) / (len(alone) / asm.cycles(alone, core))
+            yield Prefill(core, dtype, name, share, asm.spills(loop))
+
+
+def print_row(label: str, cells: list[str]) -> None:
+    print(f"{label:42}" + "".join(f"{cell:>8}" for cell in cells), flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Estimate the speed of the Arm loops with llvm-mca.")
+    parser.add_argument(
+        "--source", type=Path, help="another checkout of the project, to model in place of this"
+    )
+    checkout = parser.parse_args().source
+    sources = checkout / "lab/kernels/csrc" if checkout else SOURCES
+    if not sources.is_dir():
+        parser.error(f"{sources} is not a folder. Give --source the top folder of a checkout.")
+
+    print_row("Multiply-adds a cycle (estimated)", [core.upper() for core in VARIANT_OF])
+    for rows in (1, 2, TILE_ROWS):
+        for dtype in MANGLED:
+            rates = [products_a_cycle(sources, core, dtype, rows) for core in VARIANT_OF]
+            print_row(f"matmul, {dtype}, rows: {rows}", [f"{rate:.1f}" for rate in rates])
+    for queries in (1, 3, TILE_ROWS):
+        for dtype in ("bfloat16", "float16"):
+            for stage in ("score", "mix"):
+                rates = [attention(sources, core, stage, dtype, queries) for core in VARIANT_OF]
+                print_row(
+                    f"attention's {stage}, {dtype}, queries: {queries}", [f"{rate:.1f}" for rate in rates]
+                )
+
+    print("\nThe innermost loop of each prefill tile, as a share of its instruction's peak")
+    tiles = list(prefill(sources))
+    for tile in tiles:
+        print("{:3} {:9} {:7} {:4.0%}  {} spills".format(tile.core.upper(), *tile[1:]))
+    return int(any(tile.share_of_peak < TARGET or tile.spills for tile in tiles))
 
 
 if __name__ == "__main__":
-    rows = list(estimates(find_compiler("aarch64")))
-    for row in rows:
-        print("{:10} {:12} {:9} {:7} {:4.0%}  {} spills".format(*row))
-    sys.exit(any(row.share_of_peak < TARGET or row.spills for row in rows))
+    sys.exit(main())

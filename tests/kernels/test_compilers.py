@@ -5,7 +5,7 @@ import pytest
 from lab.cpu import VARIANTS, choose_variant, detect
 from lab.errors import MissingToolError
 from lab.kernels import emulation, selftest
-from lab.kernels.builder import build
+from lab.kernels.builder import SOURCES, build
 from lab.kernels.loader import load
 from lab.kernels.ops import Ops
 from lab.kernels.toolchain import find_compiler
@@ -38,12 +38,29 @@ def test_clang_builds_for_other_architectures(name, monkeypatch):
     assert problems(emulation.EmulatedLibrary(guest)) == []
 
 
-def test_each_arm_prefill_tile_is_near_its_modelled_peak_and_does_not_spill():
+@pytest.fixture
+def sources():
     if detect().architecture == "aarch64":
         raise MissingToolError("The estimate is for Debian's cross-compiler; on Arm, run `lab bench`.")
-    rows = list(model_arm_tiles.estimates(find_compiler("aarch64")))
+    return SOURCES
+
+
+def test_each_arm_prefill_tile_is_near_its_modelled_peak_and_does_not_spill(sources):
+    rows = list(model_arm_tiles.prefill(sources))
     assert {row.instruction for row in rows} == {"fmla", "bfmmla", "sdot", "smmla"}
     assert [row for row in rows if row.share_of_peak < 0.85 or row.spills] == []
+
+
+def test_arm_decode_keeps_its_modelled_weights_a_cycle(sources):
+    floors = {  # On N1, N2, V1 and V2.
+        "bfloat16": [3.3, 7.5, 13, 13],
+        "float16": [1.8, 1.8, 3.3, 3.6],
+        "int8": [14, 15, 26, 26],
+        "int4": [13.8, 12.8, 26.2, 24.9],
+    }
+    for dtype, row in floors.items():
+        for core, floor in zip(model_arm_tiles.VARIANT_OF, row, strict=True):
+            assert model_arm_tiles.products_a_cycle(sources, core, dtype, rows=1) >= floor, (dtype, core)
 
 
 def test_conda_forges_compiler_builds_a_library_and_a_static_guest(monkeypatch):

@@ -15,6 +15,8 @@
 #include "dots/vnni.h"
 #elif defined(__AVX2__)
 #include "dots/avx2.h"
+#include "dots/avx2_int4.h"
+#define LAB_HAS_INT4_DOT
 #elif defined(__ARM_FEATURE_MATMUL_INT8)
 #include "dots/i8mm.h"
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -22,3 +24,17 @@
 #else
 #include "dots/portable.h"
 #endif
+
+namespace lab {
+
+// The loop for weights of dtype T. Most builds have one for both dtypes. An Int4Dot has Dot's runs,
+// and its own `multiply`, `kZeroPoint` and `correction` for that zero point.
+#if defined(LAB_HAS_INT4_DOT)
+template <class T>
+using DotOf = std::conditional_t<std::is_same_v<T, Int4>, Int4Dot, Dot>;
+#else
+template <class T>
+using DotOf = Dot;
+#endif
+
+}  // namespace lab

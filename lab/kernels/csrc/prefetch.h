@@ -34,7 +34,7 @@ class Prefetcher {
   template <int BytesRead>
   LAB_INLINE void advance() {
     if (kCanStream && is_streaming_) {
-      stream<BytesRead / kCacheLine>();
+      stream<BytesRead>();
     } else if constexpr (BytesRead <= kRound) {  // A short turn has no time for anything cleverer.
       ask_in_order<BytesRead / kCacheLine>();
     } else {
@@ -59,12 +59,14 @@ class Prefetcher {
     __builtin_prefetch(reinterpret_cast<const void*>(address), kToRead, Keep);
   }
 
-  // Line after line, with the hint that each will be read only once.
-  template <int Lines>
+  // Line after line, with the hint that each will be read only once. A quantized record need not be
+  // whole lines, so this counts bytes: by lines, it would lose some of its lead at every record.
+  template <int BytesRead>
   LAB_INLINE void stream() {
-    LAB_UNROLL for (int line = 0; line < Lines; ++line, address_ += kCacheLine) {
-      ask<kDoNotKeep>(address_);
+    LAB_UNROLL for (int byte = 0; byte < BytesRead; byte += kCacheLine) {
+      ask<kDoNotKeep>(address_ + byte);
     }
+    address_ += BytesRead;
   }
 
   template <int Lines>

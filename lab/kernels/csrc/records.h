@@ -16,8 +16,8 @@
 // *run*: Dot::kColumnRun of them, which is 4 here. In int4, two codes share a byte (dots/codes.h).
 // An input row has runs too, of Dot::kRowRun steps.
 //
-// One x86 instruction needs its weights unsigned, so there Dot::kZeroPoint, 128, is added to each.
-// Everywhere else it is 0.
+// Some x86 loops need their weights unsigned, so there kZeroPoint, 128, is added to each.
+// Everywhere else it is 0, but Arm adds the same to the low one of a byte's two int4 codes.
 #pragma once
 
 #include <cmath>
@@ -33,7 +33,7 @@ namespace lab {
 struct alignas(kCacheLine) BandGroup {
   int8_t codes[kGroup / Dot::kRowRun][kTileRows][Dot::kRowRun];
   float scales[kTileRows];
-  // Adding Dot::kZeroPoint to every weight adds kZeroPoint * (the sum of a row's codes) to the
+  // Adding kZeroPoint to every weight adds kZeroPoint * (the sum of a row's codes) to the
   // row's totals. This is minus that, so totals that start here come out right.
   int32_t corrections[kTileRows];
 };
@@ -42,6 +42,10 @@ struct alignas(kCacheLine) BandGroup {
 template <class T>
 struct QuantizedLayout {
   static constexpr bool kIsInt4 = std::is_same_v<T, Int4>;
+  static constexpr bool kHasOwnDot = !std::is_same_v<DotOf<T>, Dot>;  // It does not share int8's.
+  static constexpr int kZeroPoint = DotOf<T>::kZeroPoint;
+  static constexpr bool kSubtractsHighBits = kIsInt4 && kMultipliesWholeBytes;  // See dots/codes.h.
+  static constexpr int kLowZeroPoint = kSubtractsHighBits ? 8 * 16 : kZeroPoint;
   static constexpr int kCodeBytes = kPanel * kGroup / (kIsInt4 ? 2 : 1);
   static constexpr int kScaleBytes = kPanel * sizeof(BFloat16);
   static constexpr int kRecordBytes = kCodeBytes + kScaleBytes;
@@ -51,7 +55,7 @@ struct QuantizedLayout {
 
   using Weight = uint8_t;
   using Input = BandGroup;
-  using Widened = Int8;
+  using Widened = std::conditional_t<kHasOwnDot, T, Int8>;
   static constexpr int kDepthMultiple = kGroup;
   static constexpr int64_t panel_size(int64_t depth) { return depth / kGroup * kRecordBytes; }
   static constexpr int64_t band_size(int64_t depth) { return depth / kGroup; }
@@ -74,7 +78,11 @@ struct QuantizedLayout {
         band->corrections[r] = 0;
       } else {
         band->scales[r] = scale;
-        band->corrections[r] = -Dot::kZeroPoint * int32_t(sum_of_codes);
+        if constexpr (kHasOwnDot) {
+          band->corrections[r] = DotOf<T>::correction(codes);
+        } else {
+          band->corrections[r] = -kLowZeroPoint * int32_t(sum_of_codes);
+        }
       }
       LAB_UNROLL for (int step = 0; step < kGroup; step += Dot::kRowRun) {
         std::memcpy(band->codes[step / Dot::kRowRun][r], codes + step, Dot::kRowRun);
@@ -96,7 +104,7 @@ struct QuantizedLayout {
     for (int k = 0; k < kGroup; k += Dot::kColumnRun) {
       const Place run = place_of(column, k);
       LAB_UNROLL for (int i = 0; i < Dot::kColumnRun; ++i) {
-        record[run.byte + i] |= uint8_t(codes[k + i] * kFactor + Dot::kZeroPoint) >> run.shift;
+        record[run.byte + i] |= uint8_t(codes[k + i] * kFactor + run.zero_point) >> run.shift;
       }
     }
     // As in pack_row, the scale carries a NaN.
@@ -112,7 +120,7 @@ struct QuantizedLayout {
     for (int k = 0; k < kGroup; ++k) {
       const Place place = place_of(column, k);
       const int stored = (record[place.byte] << place.shift) & kCodeBits;
-      values[k] = scale * int8_t(stored - Dot::kZeroPoint);
+      values[k] = scale * int8_t(stored - place.zero_point);
     }
     Group group(values, kGroup);
     if (kRotates) group.rotate();  // A second rotation undoes the first.
@@ -151,17 +159,24 @@ struct QuantizedLayout {
   struct Place {
     int byte;
     int shift;  // 4 for a code in the low four bits of its byte, otherwise 0.
+    int zero_point;
   };
 
   static Place place_of(unsigned column, unsigned k) {
     constexpr unsigned kRun = Dot::kColumnRun, kRegisterBytes = sizeof(Ints);
-    const unsigned index = (k / kRun * kPanel + column) * kRun + k % kRun;
-    if (!kIsInt4) return {int(index), 0};
+    // The panel's two vectors of columns take turns, a register each. So the two codes that share
+    // an int4 byte are always in the same lane of the two. A run of 4 is in that order as it is.
+    constexpr unsigned kColumnsInRegister = kRegisterBytes / kRun;
+    const unsigned vector = column / kLanes, lane = column % kLanes;
+    const unsigned position =
+        (lane / kColumnsInRegister * 2 + vector) * kColumnsInRegister + lane % kColumnsInRegister;
+    const unsigned index = (k / kRun * kPanel + position) * kRun + k % kRun;
+    if (!kIsInt4) return {int(index), 0, kZeroPoint};
     // Each two registers of int8 codes fold into one, with the first in the low bits.
     const unsigned which_register = index / kRegisterBytes;
     const int byte = which_register / 2 * kRegisterBytes + index % kRegisterBytes;
-    if (which_register % 2 == 0) return {byte, 4};
-    return {byte, 0};
+    if (which_register % 2 == 0) return {byte, 4, kLowZeroPoint};
+    return {byte, 0, kZeroPoint};
   }
 };
 

@@ -7,21 +7,42 @@
 
 namespace lab {
 
+// A register of 16-bit lanes. They are unsigned because C++ lets only those wrap around.
+typedef uint16_t Shorts __attribute__((vector_size(sizeof(Ints))));
+
+// multiply_pairs is VPMADDUBSW. add_pairs is VPMADDWD, which makes an int32 of each two int16.
+#if defined(__AVX512F__)
+LAB_INLINE Shorts multiply_pairs(Ints unsigned_bytes, Ints signed_bytes) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+}
+LAB_INLINE Ints add_pairs(Shorts pairs, int16_t factor) {
+  return Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(factor)));
+}
+LAB_INLINE Ints magnitudes(Ints bytes) { return Ints(_mm512_abs_epi8(__m512i(bytes))); }
+LAB_INLINE Ints times_signs(Ints bytes, Ints signs) {
+  const __mmask64 is_negative = _mm512_movepi8_mask(__m512i(signs));
+  return Ints(_mm512_mask_sub_epi8(__m512i(bytes), is_negative, __m512i{}, __m512i(bytes)));
+}
+#else
+LAB_INLINE Shorts multiply_pairs(Ints unsigned_bytes, Ints signed_bytes) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
+LAB_INLINE Ints add_pairs(Shorts pairs, int16_t factor) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(factor)));
+}
+LAB_INLINE Ints magnitudes(Ints bytes) { return Ints(_mm256_abs_epi8(__m256i(bytes))); }
+LAB_INLINE Ints times_signs(Ints bytes, Ints signs) {
+  return Ints(_mm256_sign_epi8(__m256i(bytes), __m256i(signs)));
+}
+#endif
+
 struct Dot {
   static constexpr int kColumnRun = 4, kRowRun = kGroup, kZeroPoint = 0;
   static constexpr int kOperations = 8 * kLanes;
 
   static LAB_INLINE Ints instruction(Ints weights, Ints inputs, Ints total) {
-#if defined(__AVX512F__)
-    const __m512i w = __m512i(weights), x = __m512i(inputs);
-    const __m512i signed_x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), __m512i{}, x);
-    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), signed_x);
-    return total + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-#else
-    const __m256i w = __m256i(weights), x = __m256i(inputs);
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-    return total + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-#endif
+    const Shorts pairs = multiply_pairs(magnitudes(weights), times_signs(inputs, weights));
+    return total + add_pairs(pairs, /*factor=*/1);
   }
 
   // One vector of columns at a time: the temporaries leave no registers for more.

@@ -7,6 +7,8 @@
 //   inputs    x0 x1 x2 x3 x4 x5 x6 x7 y0 y1 y2 y3 y4 y5 y6 y7
 //   weights   a0 a1 a2 a3 a4 a5 a6 a7 b0 b1 b2 b3 b4 b5 b6 b7
 //   square    x.a         x.b         y.a         y.b
+//
+// A panel's four registers lie in memory as ab ef cd gh: see place_of in records.h.
 #pragma once
 
 #include "codes.h"
@@ -24,14 +26,15 @@ struct Dot {
   template <class T, int Rows>
   static LAB_INLINE void multiply(const int8_t* inputs, const uint8_t* codes,
                                   int64_t /*panel_size*/, Ints (&totals)[Rows][2]) {
+    if constexpr (Rows == 1) return multiply_lone_row<T>(inputs, codes, totals[0]);
     // region: smmla-loop
     // If Rows is odd, the last row's partner is computed and thrown away.
     constexpr int kRowPairs = (Rows + 1) / 2, kColumnPairs = kPanel / 2;
     Ints squares[kRowPairs][kColumnPairs] = {};
     _Pragma("GCC unroll 1") for (int k = 0; k < kGroup; k += kRowRun) {
       Ints weights[kColumnPairs];
-      load_codes<T>(codes, weights[0], weights[1]);
-      load_codes<T>(codes, weights[2], weights[3]);
+      load_codes<T>(codes, weights[0], weights[2]);
+      load_codes<T>(codes, weights[1], weights[3]);
       LAB_UNROLL for (int i = 0; i < kRowPairs; ++i) {
         const Ints two_rows = Ints(vld1q_s8(inputs + i * 2 * kRowRun));
         LAB_UNROLL for (int j = 0; j < kColumnPairs; ++j) {
@@ -46,6 +49,25 @@ struct Dot {
       totals[r][1] += row_of_squares(r, across[2], across[3]);
     }
     // endregion: smmla-loop
+  }
+
+  // The same loop for decode, unrolled: with one row, counting its turns would cost too large a
+  // share.
+  template <class T>
+  static LAB_INLINE void multiply_lone_row(const int8_t* inputs, const uint8_t* codes,
+                                           Ints (&totals)[2]) {
+    Ints squares[2][2] = {};
+    LAB_UNROLL for (int k = 0; k < kGroup; k += kRowRun) {
+      const Ints two_rows = Ints(vld1q_s8(inputs + k * kTileRows));
+      LAB_UNROLL for (auto& pair : squares) {
+        Ints first, second;
+        load_codes<T>(codes, first, second);
+        pair[0] = instruction(two_rows, first, pair[0]);
+        pair[1] = instruction(two_rows, second, pair[1]);
+      }
+    }
+    totals[0] += row_of_squares(0, squares[0][0], squares[1][0]);
+    totals[1] += row_of_squares(0, squares[0][1], squares[1][1]);
   }
 
   // Row r's four totals, from two squares side by side. An even row has their low halves.

@@ -24,6 +24,9 @@ struct Dot {
   template <class T, int Rows>
   static LAB_INLINE void multiply(const int8_t* inputs, const uint8_t* codes,
                                   int64_t /*panel_size*/, Ints (&totals)[Rows][2]) {
+    if constexpr (Rows == 1 && !std::is_same_v<T, Int8>) {  // int8 waits for its loads instead.
+      return multiply_lone_row<T>(inputs, codes, totals[0]);
+    }
     _Pragma("GCC unroll 1") for (int k = 0; k < kGroup; k += kRowRun) {
       Ints weights[4][2];  // For each lane of a row's register, the panel's two vectors.
       LAB_UNROLL for (auto& vectors : weights) load_codes<T>(codes, vectors[0], vectors[1]);
@@ -40,6 +43,27 @@ struct Dot {
       }
       inputs += kTileRows * kRowRun;
     }
+  }
+
+  // With only two totals, each SDOT would wait for the one before. So half the steps go to a second
+  // pair. Integer sums are exact, so the order changes no bit. There are registers to unroll, too.
+  template <class T>
+  static LAB_INLINE void multiply_lone_row(const int8_t* inputs, const uint8_t* codes,
+                                           Ints (&totals)[2]) {
+    Ints others[2] = {};
+    LAB_UNROLL for (int k = 0; k < kGroup; k += kRowRun) {
+      Ints weights[4][2];
+      LAB_UNROLL for (auto& vectors : weights) load_codes<T>(codes, vectors[0], vectors[1]);
+      const int8x16_t row = vld1q_s8(inputs + k * kTileRows);
+      LAB_UNROLL for (int v = 0; v < 2; ++v) {
+        totals[v] = vdotq_laneq_s32(totals[v], int8x16_t(weights[0][v]), row, 0);
+        others[v] = vdotq_laneq_s32(others[v], int8x16_t(weights[1][v]), row, 1);
+        totals[v] = vdotq_laneq_s32(totals[v], int8x16_t(weights[2][v]), row, 2);
+        others[v] = vdotq_laneq_s32(others[v], int8x16_t(weights[3][v]), row, 3);
+      }
+    }
+    totals[0] += others[0];
+    totals[1] += others[1];
   }
 };
 

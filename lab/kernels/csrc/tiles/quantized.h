@@ -30,10 +30,18 @@ struct QuantizedTile : QuantizedLayout<T> {
       Ints totals[Rows][Panels * 2];
       LAB_UNROLL for (int r = 0; r < Rows; ++r) {
         Ints start{};
-        if (Dot::kZeroPoint != 0) start += band->corrections[r];  // In every lane: see records.h.
+        if (Layout::kZeroPoint != 0) start += band->corrections[r];  // See records.h.
         LAB_UNROLL for (Ints& total : totals[r]) total = start;
       }
-      Dot::multiply<T>(&band->codes[0][0][0], record, panel_size, totals);
+      const int8_t* inputs = &band->codes[0][0][0];
+      if constexpr (Layout::kSubtractsHighBits) {  // int4 on Arm: see dots/codes.h.
+        Dot::multiply<WholeBytes>(inputs, record, panel_size, totals);
+        LAB_UNROLL for (int r = 0; r < Rows; ++r) {
+          totals[r][0] = (totals[r][0] - totals[r][1]) * 16 + band->corrections[r];
+        }
+      } else {
+        DotOf<T>::template multiply<T>(inputs, record, panel_size, totals);
+      }
 
       LAB_UNROLL for (int p = 0; p < Panels; ++p) {
         LAB_UNROLL for (int v = 0; v < 2; ++v) {
