@@ -54,7 +54,10 @@ def inner_loops(lines: Lines) -> list[slice]:
 
 
 def busiest_inner_loop(lines: Lines) -> Lines:
-    return max((lines[loop] for loop in inner_loops(lines)), key=lambda loop: len(multiplies(loop)))
+    busiest = max((lines[loop] for loop in inner_loops(lines)), key=lambda loop: len(multiplies(loop)))
+    if not multiplies(busiest):
+        raise LookupError("No innermost loop multiplies. Has the one that does gained a loop or a branch?")
+    return busiest
 
 
 def cycles(lines: Lines, core: str) -> float:

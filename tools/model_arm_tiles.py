@@ -139,10 +139,10 @@ def main() -> int:
 
     print_row("Multiply-adds a cycle (estimated)", [core.upper() for core in VARIANT_OF])
     for rows in (1, 2, TILE_ROWS):
-        for dtype in MANGLED:
+        for dtype in ("bfloat16", "float16", *QUANTIZED):
             rates = [products_a_cycle(sources, core, dtype, rows) for core in VARIANT_OF]
             print_row(f"matmul, {dtype}, rows: {rows}", [f"{rate:.1f}" for rate in rates])
-    for queries in (1, 3, TILE_ROWS):
+    for queries in (1, TILE_ROWS):
         for dtype in ("bfloat16", "float16"):
             for stage in ("score", "mix"):
                 rates = [attention(sources, core, stage, dtype, queries) for core in VARIANT_OF]

@@ -10,9 +10,9 @@ namespace lab {
 // 16 times the code, with the right sign, so one loop serves both dtypes. The stored scale is
 // divided by 16 to match.
 //
-// Taking a byte apart like that costs three instructions, for two multiplies. Arm's loops do with
-// one. The two codes in a byte belong to different columns, but meet the same input. So if the low
-// one is stored without a sign, as code + 8, the whole byte is a sum, and so are its products:
+// Taking a byte apart like that costs three instructions, for two multiplies. Arm's short tiles do
+// with one. The two codes in a byte belong to different columns, but meet the same input. So if the
+// low one is stored without a sign, as code + 8, the whole byte is a sum, and so are its products:
 //
 //   byte * input  =  (the byte's high bits) * input  +  (low code + 8) * input
 //

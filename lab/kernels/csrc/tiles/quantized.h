@@ -34,7 +34,9 @@ struct QuantizedTile : QuantizedLayout<T> {
         LAB_UNROLL for (Ints& total : totals[r]) total = start;
       }
       const int8_t* inputs = &band->codes[0][0][0];
-      if constexpr (Layout::kSubtractsHighBits) {  // int4 on Arm: see dots/codes.h.
+      // int4 on Arm: see dots/codes.h. Each row pays for the subtraction, so a tall tile, whose
+      // rows share the cost of taking bytes apart, does that instead.
+      if constexpr (Layout::kSubtractsHighBits && Rows <= 6) {
         Dot::multiply<WholeBytes>(inputs, record, panel_size, totals);
         LAB_UNROLL for (int r = 0; r < Rows; ++r) {
           totals[r][0] = (totals[r][0] - totals[r][1]) * 16 + band->corrections[r];
