@@ -52,6 +52,9 @@ class Detokenizer:
             self.text += self._utf8.decode(b"", final=True)
 
     def _take(self, new: str, may_stop: bool, is_shown: bool = True) -> None:
+        if not self._stops:  # The usual case: there is nothing to look for, or to hold back.
+            self.text += new
+            return
         searched = len(self._held)
         held = self._held = self._held + new
         self._is_shown += [is_shown] * len(new)

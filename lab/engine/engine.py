@@ -77,7 +77,7 @@ class Engine:
         self.sampling_defaults = sampling_defaults(checkpoint, options.generation_config)
         self._seeds = None if options.seed in (None, -1) else Random(str(options.seed))
         self.grammars = Grammars(self.tokenizer, config.shape.vocabulary, self.end_tokens)
-        self.sampler = PoolSampler(self.library, self.end_tokens)
+        self.sampler = PoolSampler(self.library, self.end_tokens, config.capacity.sequences)
         self.executor: Executor = LocalExecutor(self.library, checkpoint, config)
         self.speculator: Speculator | None = None
         if speculation:
@@ -164,12 +164,14 @@ class Engine:
             # The row for the last token gives the next one. Any before it are about the prompt.
             is_at_end = sequence.computed == len(sequence.tokens)
             prompt_rows = planned[sequence].logits - (1 if is_at_end else 0)
-            if not self._score_prompt(sequence, logits[first : first + prompt_rows]):
+            if prompt_rows and not self._score_prompt(sequence, logits[first : first + prompt_rows]):
                 failed.append(sequence)
             elif is_at_end:
-                # Every answer to a prompt draws its first token from the same row.
-                answers = [sequence, *self.scheduler.share_prompt(sequence)]
-                draws += [Draw(answer, first + prompt_rows) for answer in answers]
+                draws.append(Draw(sequence, first + prompt_rows))
+                if sequence.followers:  # Every answer to a prompt draws its first token from the same row.
+                    draws += [
+                        Draw(other, first + prompt_rows) for other in self.scheduler.share_prompt(sequence)
+                    ]
             first += chunks[sequence].logits
 
         changed = failed + [draw.sequence for draw in draws]

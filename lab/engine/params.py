@@ -59,5 +59,11 @@ class SamplingParams:
             _BIAS.check("logit_bias", bias)
 
     @property
+    def adjusts_logits(self) -> bool:
+        """Whether there is a bias or a penalty."""
+        counts_matter = self.presence_penalty or self.frequency_penalty
+        return bool(self.logit_bias or counts_matter or self.repetition_penalty != 1)
+
+    @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from lab.engine import sampler
 from lab.engine.sampler import Logits
 from lab.engine.sequence import Sequence
 from lab.kernels.loader import Library
 from lab.kernels.program import Call, Operand, Program
+from lab.models.buffers import RowGroup
 
 NO_TOKEN = -1  # What the op gives for a row whose logits are not finite.
 
@@ -22,45 +22,42 @@ class Draw(NamedTuple):
     row: int
 
 
-class _Window(Operand):
-    """An operand that can be turned to any numpy array of its dtype, so that one call serves every step."""
-
-    def show(self, array: NDArray[np.float32] | NDArray[np.int32]) -> None:
-        self._matrix = matrix = np.ascontiguousarray(array, self.dtype).reshape(len(array), -1)
-        self.c.data = matrix.ctypes.data
-        self.c.rows, self.c.columns = matrix.shape
-        self.c.stride = self.c.columns
+def _changes_logits(sequence: Sequence) -> bool:
+    return sequence.params.adjusts_logits or sequence.matcher is not None or not sequence.is_long_enough
 
 
 class PoolSampler:
     """Runs the `sample` op. A seeded token depends on its own row alone, never on the others."""
 
-    def __init__(self, library: Library, end_tokens: frozenset[int]) -> None:
+    def __init__(self, library: Library, end_tokens: frozenset[int], most_draws: int) -> None:
         self._end_tokens = end_tokens
-        self._out, self._rows = (_Window(torch.empty(0, dtype=torch.int32)) for _ in range(2))
-        self._logits, self._settings = (_Window(torch.empty(0, dtype=torch.float32)) for _ in range(2))
-        call = Call("sample", out=self._out, logits=self._logits, rows=self._rows, settings=self._settings)
-        self._program = Program(library, [call])
+        # One call serves every step. `_run` fills these in, and points `logits` at the step's rows.
+        out, rows = (Operand(torch.zeros(most_draws, dtype=torch.int32)) for _ in range(2))
+        settings = Operand(torch.zeros(most_draws, 5, dtype=torch.float32))
+        self._logits = Operand(torch.empty(0, 0, dtype=torch.float32))
+        self._program = Program(
+            library, [Call("sample", out=out, logits=self._logits, rows=rows, settings=settings)]
+        )
+        self._by_draw = RowGroup(most_draws, [out, rows, settings])
+        self._out, self._rows, self._settings = (operand.tensor.numpy() for operand in (out, rows, settings))
 
     def sample(self, draws: list[Draw], logits: Logits) -> list[int]:
         """A token for each draw. The logits are left as they are, for the log-probabilities."""
         # Most draws read the model's own row. Those with a penalty or a mask read a changed copy.
         plain, changed, copies = [], [], []
         for draw in draws:
-            row = logits[draw.row]
-            adjusted = self._adjusted(draw.sequence, row)
             # A mask could hide a NaN, so such a row goes to the op as it is, to be refused.
-            if adjusted is row or not sampler.is_finite(row):
-                plain.append(draw)
-            else:
+            if _changes_logits(draw.sequence) and sampler.is_finite(logits[draw.row]):
                 changed.append(Draw(draw.sequence, len(copies)))
-                copies.append(adjusted)
+                copies.append(self._adjusted(draw.sequence, logits[draw.row]))
+            else:
+                plain.append(draw)
+        if not changed:
+            return self._run(plain, logits)
 
-        tokens = {}
-        for group, rows in [(plain, logits), (changed, np.array(copies))]:
-            if group:
-                tokens.update(zip((draw.sequence for draw in group), self._run(group, rows), strict=True))
-        return [tokens[draw.sequence] for draw in draws]
+        tokens = self._run(plain, logits) + self._run(changed, np.array(copies))
+        token_of = {draw.sequence: token for draw, token in zip(plain + changed, tokens, strict=True)}
+        return [token_of[draw.sequence] for draw in draws]
 
     def _adjusted(self, sequence: Sequence, logits: Logits) -> Logits:
         params = sequence.params
@@ -72,16 +69,28 @@ class PoolSampler:
         return logits
 
     def _run(self, draws: list[Draw], logits: Logits) -> list[int]:
+        count, most = len(draws), self._by_draw.most_rows
+        if count == 0:
+            return []
+        if count > most:  # The `n` answers to a prompt all draw at once, however many fit a step.
+            return [
+                token for at in range(0, count, most) for token in self._run(draws[at : at + most], logits)
+            ]
+
+        logits = np.ascontiguousarray(logits, np.float32)
+        seen = self._logits.c
+        seen.data = logits.ctypes.data
+        seen.rows, seen.columns = logits.shape
+        seen.stride = vocabulary = seen.columns
+
         settings = []
         for sequence, _ in draws:
             params = sequence.params
-            top_k = min(params.top_k, logits.shape[1])
+            top_k = min(params.top_k, vocabulary)
             settings.append((params.temperature, top_k, params.top_p, params.min_p, sequence.random.random()))
-        out = np.empty(len(draws), np.int32)
-        self._out.show(out)
-        self._logits.show(logits)
-        self._rows.show(np.array([draw.row for draw in draws], np.int32))
-        self._settings.show(np.array(settings, np.float32))
+        self._settings[:count] = settings
+        self._rows[:count] = [draw.row for draw in draws]
+        self._by_draw.resize(count)
         self._program.run()
-        tokens: list[int] = out.tolist()
+        tokens: list[int] = self._out[:count].tolist()
         return tokens

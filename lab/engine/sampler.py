@@ -17,8 +17,7 @@ COLDEST = 1e-5  # A lower temperature means the likeliest token.
 
 def adjust(logits: Logits, params: SamplingParams, tokens: Sequence[int], prompt_length: int) -> Logits:
     """Apply the biases and penalties, to a copy if there are any."""
-    counts_matter = params.presence_penalty or params.frequency_penalty
-    if not (params.logit_bias or counts_matter or params.repetition_penalty != 1):
+    if not params.adjusts_logits:
         return logits
     logits = logits.copy()
     for token, bias in (params.logit_bias or {}).items():
@@ -26,7 +25,7 @@ def adjust(logits: Logits, params: SamplingParams, tokens: Sequence[int], prompt
     if (penalty := params.repetition_penalty) != 1:  # This one also counts the prompt.
         seen = np.unique(tokens)
         logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if counts_matter and len(tokens) > prompt_length:
+    if (params.presence_penalty or params.frequency_penalty) and len(tokens) > prompt_length:
         seen, counts = np.unique(tokens[prompt_length:], return_counts=True)
         logits[seen] -= params.presence_penalty + params.frequency_penalty * counts
     return logits

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,8 @@ class Tokenizer:
     ) -> None:
         self._inner: Any = None
         self._bytes: dict[int, bytes] = {}
+        self._piece_of: Callable[[int], str | None] | None = None  # Only for a byte-level vocabulary.
+        self._added: frozenset[int] = frozenset()
         self.special_tokens: frozenset[int] = frozenset()
         self.end_tokens: frozenset[int] = frozenset()
         if has_tokenizer(folder):
@@ -73,6 +75,10 @@ class Tokenizer:
                 ) from None
             added = self._inner.added_tokens_decoder
             self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+            self._added = frozenset(added)
+            backend = getattr(self._inner, "backend_tokenizer", None)
+            if backend and type(backend.decoder).__name__ == "ByteLevel":
+                self._piece_of = backend.id_to_token
             if self._inner.eos_token_id is not None:
                 self.end_tokens = frozenset([self._inner.eos_token_id])
         if chat_template is not None:
@@ -156,10 +162,17 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be only part of a character."""
         if token not in self._bytes:
-            self._bytes[token] = self._find_bytes(token)
+            self._bytes[token] = self._spelt_bytes(token) or self._decoded_bytes(token)
         return self._bytes[token]
 
-    def _find_bytes(self, token: int) -> bytes:
+    def _spelt_bytes(self, token: int) -> bytes | None:
+        """A byte-level token spells its bytes. Reading them off is much quicker, and every thread waits for it."""
+        piece = self._piece_of(token) if self._piece_of and token not in self._added else None
+        if piece and _BYTES.keys() >= set(piece):
+            return bytes(map(_BYTES.__getitem__, piece))
+        return None
+
+    def _decoded_bytes(self, token: int) -> bytes:
         piece = (self._inner is not None and self._inner.convert_ids_to_tokens(token)) or ""
         alone = self.decode([token], skip_special_tokens=False)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece) and alone != piece:  # SentencePiece's byte fallback.

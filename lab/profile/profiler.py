@@ -57,9 +57,8 @@ class Profiler:
         """Measured tokens a second on each number of threads, with nothing being recorded."""
         seconds: dict[int, list[float]] = {count: [] for count in _checked(threads, "threads")}
         with self._steps(kind) as steps:
-            for _ in range(
-                self._rounds
-            ):  # Taking turns lets a change in the machine's speed touch all alike.
+            # Taking turns lets a change in the machine's speed touch all alike.
+            for _ in range(self._rounds):
                 for count in seconds:
                     with self._library.on_threads(count):
                         self._warm_up(steps, kind)

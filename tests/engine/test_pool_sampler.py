@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lab import SamplingParams
+from lab import LLM, SamplingParams
 from lab.engine import sampler
 from lab.engine.pool_sampler import NO_TOKEN, Draw
 from lab.engine.sequence import Sequence
@@ -67,6 +67,11 @@ def test_a_row_that_is_not_finite_gives_no_token(tiny_llm, bad, how):
         logits[place] = bad
         assert drawn(tiny_llm, logits, SamplingParams(**how), [0.5]) == [NO_TOKEN]
     assert drawn(tiny_llm, np.full(9, -np.inf, np.float32), SamplingParams(**how), [0.5]) == [NO_TOKEN]
+
+
+def test_more_answers_than_fit_a_step_draw_their_first_tokens_as_usual(tiny, tiny_llm):
+    params = SamplingParams(n=7, seed=1, max_tokens=2)
+    assert LLM(tiny, max_num_seqs=3).generate("Go", params) == tiny_llm.generate("Go", params)
 
 
 def test_seeded_answers_are_those_of_the_numpy_sampler(tiny_llm, monkeypatch):

@@ -66,8 +66,9 @@ bool continues(const PagedAttention& op, int64_t row) {
          op.positions.integer(row) == op.positions.integer(row - 1) + 1;
 }
 
-// Cuts each chunk (rows that continue one another) into bundles, and checks their blocks.
-Plan make_plan(const PagedAttention& op, int64_t kv_heads, int64_t sharing) {
+// Cuts each chunk (rows that continue one another) into bundles of up to `size` queries, and checks
+// their blocks.
+Plan make_plan(const PagedAttention& op, int64_t kv_heads, int64_t sharing, int64_t size) {
   Plan plan{kv_heads, sharing, {}, 0};
   for (int64_t start = 0, end; start < op.query.rows; start = end) {
     end = start + 1;
@@ -79,8 +80,8 @@ Plan make_plan(const PagedAttention& op, int64_t kv_heads, int64_t sharing) {
       require(0 <= table[i] && table[i] < op.key_cache.rows, "blocks that are in the cache");
 
     if (ceil_div(tokens, kSpan) > plan.most_spans) plan.most_spans = ceil_div(tokens, kSpan);
-    for (int64_t first = start * sharing; first < end * sharing; first += kBundle)
-      plan.bundles.push_back({first, smaller(kBundle, end * sharing - first)});
+    for (int64_t first = start * sharing; first < end * sharing; first += size)
+      plan.bundles.push_back({first, smaller(size, end * sharing - first)});
   }
   return plan;
 }
@@ -210,7 +211,11 @@ void paged_attention_impl(const PagedAttention& op, Pool& pool) {
   require_indices(op.owners, rows, op.block_tables.rows);
   require_indices(op.positions, rows, op.block_tables.columns * kBlock);
 
-  const Plan plan = make_plan(op, kv_heads, sharing);
+  Plan plan = make_plan(op, kv_heads, sharing, kBundle);
+  // A bundle saves reading the cache twice, which is no gain while there is an idle thread to do
+  // it.
+  if (rows * sharing * kv_heads * plan.most_spans <= pool.threads())
+    plan = make_plan(op, kv_heads, sharing, /*size=*/1);
   if (plan.most_spans == 1 || plan.tasks() >= kEnoughTasksPerThread * pool.threads()) {
     share_out_tasks<T>(op, plan, pool);
   } else {
