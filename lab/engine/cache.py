@@ -55,6 +55,8 @@ class BlockPool:
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Give a sequence room for `tokens` in all, if there is that much."""
         needed = -(-tokens // BLOCK) - len(sequence.blocks)
+        if needed <= 0:  # As in 31 steps of 32.
+            return True
         if needed > self.free:
             return False
         for _ in range(needed):

@@ -135,3 +135,11 @@ def test_special_tokens_that_the_tokenizers_files_do_not_name_are_the_configs(ti
     edit_json(folder / "tokenizer_config.json", bos_token=..., eos_token=...)
     tokenizer = Tokenizer(folder).as_transformers()
     assert (tokenizer.bos_token, tokenizer.eos_token) == ("<s>", "</s>")
+
+
+def test_bytes_read_off_a_tokens_spelling_are_those_that_decoding_gives(tiny):
+    for folder, size in [(tiny, 259), (Checkpoint(DEFAULT_MODEL).folder, 49152)]:
+        tokenizer = Tokenizer(folder)
+        spelt = {token: found for token in range(size) if (found := tokenizer._spelt_bytes(token))}
+        assert len(spelt) > 0.98 * size
+        assert spelt == {token: tokenizer._decoded_bytes(token) for token in spelt}

@@ -79,8 +79,9 @@ constexpr int kRowsWorthWidening = 32;
 constexpr int64_t kStripBytes = 256 << 10;
 // Tasks for each thread: strips are narrowed to reach the first, and slabs lowered for the second.
 constexpr int kTasksWanted = 8, kTasksNeeded = 3;
-// A task packs this much of a band's depth, so that a batch's few bands occupy more threads.
-constexpr int kStepsToPack = 1024;
+// A task packs only part of a band's depth, so that a batch's few bands occupy more threads. Parts
+// are whole multiples of this, which keeps quantization's groups whole.
+constexpr int kStepsToPack = 64;
 // So few inputs, as in most of decode, are packed in less time than it takes to call other threads.
 constexpr int kInputsToPackAlone = 4096;
 
@@ -278,7 +279,9 @@ void multiply_few_rows(const Matmul& op, const Bands<InputOf<T>>& bands, Pool& p
 template <class T>
 void pack_bands(const Matmul& op, const Bands<InputOf<T>>& bands, Pool& pool) {
   const int64_t depth = padded_depth(op.weight);
-  const int64_t steps = bands.rows * depth <= kInputsToPackAlone ? depth : kStepsToPack;
+  int64_t steps = depth;
+  if (bands.rows * depth > kInputsToPackAlone && bands.count < pool.threads())
+    steps = round_up(ceil_div(depth, pool.threads() / bands.count), kStepsToPack);
   const int64_t parts = ceil_div(depth, steps);
 
   pool.for_each(bands.count * parts, [&](int64_t task, int) {
