@@ -75,6 +75,14 @@ def test_a_quantized_matmul_is_near_the_true_one_and_the_same_in_any_batch(
     assert ((batch - x @ weight.T).abs() / scale).max() < {"int8": 0.02, "int4": 0.15}[quantization]
 
 
+@pytest.mark.parametrize("rows", [1, 6, 40])
+def test_int4_totals_hold_the_largest_products(ops, rows):
+    """Every input's code is 127 or -127 and every weight's -8, which all but fills a 16-bit total."""
+    x, weight = torch.ones(rows, 128), torch.ones(40, 128)
+    x[1::2] = -1
+    torch.testing.assert_close(ops.matmul(x, ops.pack(weight, "int4")), x @ weight.T)
+
+
 @pytest.mark.parametrize("quantization", QUANTIZED)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_quantizing_does_not_hide_a_value_that_is_not_finite(ops, quantization, bad):
