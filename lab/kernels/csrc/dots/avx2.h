@@ -45,18 +45,24 @@ struct Dot {
     return total + add_pairs(pairs, /*factor=*/1);
   }
 
-  // One vector of columns at a time: the temporaries leave no registers for more.
+  // Four rows by two vectors of columns are 8 totals, and the weights, their magnitudes and the
+  // temporaries take the rest of the 16 registers. So a taller band takes one vector at a time.
+  // So does a shorter one, which waits for memory either way, and measured a little faster so.
   template <class T, int Rows, int Vectors>
   static LAB_INLINE void multiply(const int8_t* inputs, const uint8_t* record, int64_t panel_size,
                                   Ints (&totals)[Rows][Vectors]) {
-    LAB_UNROLL for (int v = 0; v < Vectors; ++v) {
-      const uint8_t* codes = record + v / 2 * panel_size;
-      for (int k = 0; k < kGroup; k += 4) {
+    constexpr int kAtOnce = Rows == 3 || Rows == 4 ? 2 : 1;
+    LAB_UNROLL for (int first = 0; first < Vectors; first += kAtOnce) {
+      const uint8_t* codes = record + first / 2 * panel_size;
+      _Pragma("GCC unroll 2") for (int k = 0; k < kGroup; k += 4) {
         Ints weights[2];
         load_codes<T>(codes, weights[0], weights[1]);
         LAB_UNROLL for (int r = 0; r < Rows; ++r) {
-          totals[r][v] =
-              instruction(weights[v % 2], broadcast_four(inputs + r * kGroup + k), totals[r][v]);
+          const Ints four = broadcast_four(inputs + r * kGroup + k);
+          LAB_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+            const int v = first + i;
+            totals[r][v] = instruction(weights[v % 2], four, totals[r][v]);
+          }
         }
       }
     }

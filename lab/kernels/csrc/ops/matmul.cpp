@@ -70,6 +70,8 @@ struct Matmul : Arguments {
 constexpr int kSlabRows = 96;
 // Up to this many rows, as in decode, matmul mostly waits for memory: see multiply_few_rows.
 constexpr int kFewRows = 2;
+// With a token and a few guesses, the time is still that of reading the weights, as in decode.
+constexpr int kRowsBoundByMemory = 4;
 // A tile widens 16-bit weights to float, or int4 to int8, as it loads them. That takes up to a
 // quarter of the multiplier's time on NEON, and every band repeats it. From this many rows on, it
 // pays to widen a strip once, for all the bands. The sums keep their bits.
@@ -152,13 +154,12 @@ LAB_INLINE void prefetch_out(const Matmul& op, int64_t row, int64_t column, int 
 
 // Computes Rows by `width` of out, from (row, column) on, in tiles of Panels panels. A tile's sizes
 // are template arguments because the compiler must know them to give each sum a register.
-// `noinline` keeps the callers' variables out of those registers. MostColumns is less than kStrip
-// in decode.
-template <class T, int Rows, int MostColumns, int Panels>
+// `noinline` keeps the callers' variables out of those registers.
+template <class T, int Rows, int Panels>
 __attribute__((noinline)) void multiply_band(const Matmul& op, const InputOf<T>* band,
                                              const WeightOf<T>* panels, int64_t row, int64_t column,
                                              int64_t width, Prefetcher ahead) {
-  if (MostColumns == kStrip) ahead.rule_out_streaming();
+  if (Rows > kRowsBoundByMemory) ahead.rule_out_streaming();
   prefetch_out<Rows>(op, row, column, width);
 
   const int64_t depth = padded_depth(op.weight);
@@ -187,9 +188,11 @@ void multiply_slab(const Matmul& op, const Bands<InputOf<T>>& bands, Slab slab,
                    const WeightOf<T>* strip, int64_t column, int64_t width, Bytes next_strip) {
   PrefetchShares shares(next_strip, slab.end - slab.begin, strip_bytes<T>(op.weight, width));
   for (int64_t band = slab.begin; band < slab.end; ++band) {
+    const Prefetcher ahead =
+        bands.rows <= kRowsBoundByMemory ? Prefetcher::through(strip) : shares.take();
     with_constant<kTileRows>(bands.rows_in(band), [&](auto rows) {
-      multiply_band<T, rows, kStrip, kTilePanels>(op, bands[band], strip, bands.first_row(band),
-                                                  column, width, shares.take());
+      multiply_band<T, rows, kTilePanels>(op, bands[band], strip, bands.first_row(band), column,
+                                          width, ahead);
     });
   }
 }
@@ -269,8 +272,8 @@ void multiply_few_rows(const Matmul& op, const Bands<InputOf<T>>& bands, Pool& p
     const int64_t column = task * kColumns;
     const WeightOf<T>* panels = panel_of<T>(op.weight, column);
     with_constant<kFewRows>(bands.rows, [&](auto rows) {
-      multiply_band<T, rows, kColumns, kPanels>(op, bands[0], panels, /*row=*/0, column, kColumns,
-                                                Prefetcher::through(panels));
+      multiply_band<T, rows, kPanels>(op, bands[0], panels, /*row=*/0, column, kColumns,
+                                      Prefetcher::through(panels));
     });
   });
 }
