@@ -22,6 +22,7 @@ FREE = StepCost(read=0, row=0)
 def guessing(folder, config, **options):
     llm = LLM(folder, speculative_config=config, **options)
     llm.engine.speculator.cost, llm.engine.speculator.proposer.cost = FREE_ROWS, FREE
+    llm.engine.speculator.proposer.least_chance = 0  # A random model doubts everything.
     return llm
 
 
@@ -184,6 +185,13 @@ def test_right_guesses_save_steps(tiny):
     llm.engine.step = lambda: steps.append(None) or step()
     llm.generate("Go", SamplingParams(temperature=0, max_tokens=41, ignore_eos=True))
     assert len(steps) == 1 + 40 // 4
+
+
+def test_a_doubted_guess_is_the_last_of_its_step(tiny):
+    llm = guessing(tiny, {"model": tiny, "num_speculative_tokens": 3})
+    llm.engine.speculator.proposer.least_chance = 1
+    llm.generate("Go", SamplingParams(temperature=0, max_tokens=41, ignore_eos=True))
+    assert llm.engine.guesses.drafted == llm.engine.guesses.drafts == 20
 
 
 def test_it_backs_off_from_wrong_guesses_and_comes_back_to_right_ones(tiny, tiny_llm):

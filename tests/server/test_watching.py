@@ -104,6 +104,7 @@ def test_a_stream_with_guesses_is_the_same_answer_and_the_metrics_count_them(ser
     with serving(tiny, speculative_config={"model": tiny, "num_speculative_tokens": 3}) as guessing:
         speculator = guessing.worker.engine.speculator
         speculator.cost, speculator.proposer.cost = StepCost(read=1, row=0), StepCost(read=0, row=0)
+        speculator.proposer.least_chance = 0
         stream = guessing.client.completions.create(**ask, stream=True, extra_body={"ignore_eos": True})
         parts = [chunk.choices[0] for chunk in stream]
         families = text_string_to_metric_families(fetch(guessing, "/metrics")[1])

@@ -2,13 +2,20 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from lab.engine.cache import BlockPool
 from lab.engine.executor import Executor
 from lab.engine.params import SamplingParams
+from lab.engine.sampler import Logits
 from lab.engine.sequence import Sequence
 from lab.engine.speculation.costs import StepCost
 from lab.models.graph import Capacity
 from lab.models.model import Chunk
+
+
+def _chance(logits: Logits, token: int) -> float:
+    return float(1 / np.exp(logits - logits[token]).sum())
 
 
 class DraftProposer:
@@ -17,6 +24,9 @@ class DraftProposer:
     For each answer it keeps a shadow: a `Sequence` with the same tokens, and blocks in the draft's
     cache. A shadow falls behind while nobody asks for guesses, and catches up when someone does.
     """
+
+    # A guess that the draft model itself doubts is its last: any after it would seldom be of use.
+    least_chance = 0.4
 
     def __init__(self, executor: Executor, capacity: Capacity, vocabulary: int, prefix_caching: bool) -> None:
         self._executor, self._capacity, self._prefix_caching = executor, capacity, prefix_caching
@@ -41,12 +51,12 @@ class DraftProposer:
                 chunks[sequence] = self._catch_up(shadow, leaving=self._capacity.tokens // len(wanted))
 
         while chunks:
-            logits = self._executor.execute(list(chunks.values()))
-            likeliest = logits[:, : self._vocabulary].argmax(axis=1).tolist()
+            logits = self._executor.execute(list(chunks.values()))[:, : self._vocabulary]
             following = {}
-            for (sequence, chunk), token in zip(chunks.items(), likeliest, strict=True):
+            for (sequence, chunk), row in zip(chunks.items(), logits, strict=True):
+                token = int(row.argmax())
                 guesses[sequence].append(token)
-                if len(guesses[sequence]) < wanted[sequence]:
+                if len(guesses[sequence]) < wanted[sequence] and _chance(row, token) >= self.least_chance:
                     following[sequence] = Chunk([token], chunk.start + len(chunk.tokens), chunk.blocks, 1)
             chunks = following
 
