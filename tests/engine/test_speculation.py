@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lab import LLM, LabError, SamplingParams, StructuredOutputsParams
+from lab.cpu.resources import choose_threads
 from lab.engine import memory
 from lab.engine.speculation.costs import StepCost
 from lab.kernels.abi import BLOCK
@@ -266,7 +267,7 @@ def test_a_draft_model_that_does_not_fit_beside_the_model_is_refused(tiny, monke
     def fits_alone(free):
         monkeypatch.setattr(memory, "free_memory", lambda: free)
         try:
-            return bool(memory.fit(checkpoint, "float32", sequences=64))
+            return bool(memory.fit(checkpoint, "float32", sequences=64, threads=choose_threads().count))
         except memory.TooLargeError:
             return False
 
