@@ -21,8 +21,8 @@ from lab.paths import NOTEBOOKS
 
 PROJECT = Path(__file__).resolve().parent.parent
 MANUAL = (
-    "troubleshooting setup cloud teaching commands api structured server cpus performance formats "
-    "architecture development"
+    "troubleshooting setup cloud teaching commands api structured speculation server cpus performance "
+    "formats architecture development"
 )
 SETTINGS = {
     "project": "CPU Inference Lab",
