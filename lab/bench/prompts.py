@@ -27,7 +27,8 @@ def read_prompts(path: Path) -> tuple[str, ...]:
 
 def _from_json(text: str, path: Path) -> list[str]:
     """One value after another, on a line each or not. A value is a prompt, or a list of them."""
-    decoder, prompts, position = json.JSONDecoder(), [], 0
+    prompts: list[str] = []
+    decoder, position = json.JSONDecoder(), 0
     text = text.rstrip()
     while position < len(text):
         if text[position].isspace():

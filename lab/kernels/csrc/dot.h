@@ -29,12 +29,10 @@ namespace lab {
 
 // The loop for weights of dtype T. Most builds have one for both dtypes. An Int4Dot has Dot's runs,
 // and its own `multiply`, `kZeroPoint` and `correction` for that zero point.
-#if defined(LAB_HAS_INT4_DOT)
+#if !defined(LAB_HAS_INT4_DOT)
+using Int4Dot = Dot;
+#endif
 template <class T>
 using DotOf = std::conditional_t<std::is_same_v<T, Int4>, Int4Dot, Dot>;
-#else
-template <class T>
-using DotOf = Dot;
-#endif
 
 }  // namespace lab
