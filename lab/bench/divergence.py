@@ -51,6 +51,7 @@ def load_for_text(model: str | Path, weight_format: str, length: int) -> LLM:
 
 def logits_of(llm: LLM, passage: Sequence[int]) -> torch.Tensor:
     """[tokens, vocabulary]: the scores for what follows each token."""
+    llm.engine.reset()  # The step takes the first blocks of the cache, whatever they held.
     chunk = Chunk(passage, start=0, blocks=range(-(-len(passage) // BLOCK)), logits=len(passage))
     return torch.tensor(llm.engine.executor.execute([chunk]))
 

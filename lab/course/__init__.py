@@ -47,6 +47,7 @@ _NAMES = {
     "lab.models": ["DEFAULT_MODEL", "default_model"],
     "lab.models.checkpoint": ["Checkpoint"],
     "lab.models.model": ["Chunk"],
+    "lab.course.inside.rounding": ["Probe"],
     "lab.course.inside.trace": ["Trace"],
     "lab.course.inside.weights": ["Weights"],
     "lab.course.cells.token_masks": ["next_logits", "replay", "vocabulary_of"],
@@ -58,6 +59,7 @@ _NAMES = {
     "lab.course.display.timeline": ["fault_timeline"],
     # Measuring
     "lab.bench.accuracy": ["lab_logprobs", "mean_error", "sample_tokens"],
+    "lab.bench.divergence": ["logits_of"],
     "lab.bench.endpoint": ["Endpoint"],
     "lab.bench.limits": ["peak_flops", "read_bandwidth"],
     "lab.bench.peers": ["Transformers"],
@@ -74,6 +76,7 @@ _NAMES = {
     "lab.course.display.lanes": ["LaneViewer", "sve_turns"],
     "lab.course.display.threads": ["op_times", "scaling_plot", "thread_timeline"],
     "lab.course.display.many_cores": ["amdahl_bars", "cache_lines"],
+    "lab.course.display.rounding": ["size_against_error", "spikes", "two_weights"],
     "lab.course.display.step_viewer": ["StepViewer", "Turn"],
     "lab.course.display.token_masks": ["MaskViewer", "mask_sizes"],
     "lab.course.display.waiting": ["waiting"],

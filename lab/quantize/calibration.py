@@ -35,18 +35,18 @@ class _LazyGraph(Graph):
         return _Unread(matrix)
 
 
-def _fill(g: Graph, passages: Sequence[Sequence[int]]) -> None:
+def make_one_step(g: Graph, passages: Sequence[Sequence[int]]) -> None:
     """Make all the passages one step, each with cache blocks of its own."""
     tokens = torch.tensor(passages)
     count, length = tokens.shape
     owners, positions = torch.arange(count).repeat_interleave(length), torch.arange(length).repeat(count)
     blocks = torch.arange(g.capacity.blocks).view(count, -1)
-    g.tokens.tensor[:], g.owners.tensor[:], g.positions.tensor[:] = tokens.flatten(), owners, positions
-    g.slots.tensor[:] = blocks[owners, positions // BLOCK] * BLOCK + positions % BLOCK
-    g.block_tables.tensor[:] = blocks
-    g.sampled.tensor[:] = torch.arange(count * length)
     g.by_token.resize(count * length)
     g.by_sample.resize(count * length)
+    g.tokens.value[:], g.owners.value[:], g.positions.value[:] = tokens.flatten(), owners, positions
+    g.slots.value[:] = blocks[owners, positions // BLOCK] * BLOCK + positions % BLOCK
+    g.block_tables.value[:] = blocks
+    g.sampled.value[:] = torch.arange(count * length)
 
 
 def _round(checkpoint: Checkpoint, matrix: Matrix, inputs: torch.Tensor) -> dict[str, Codes]:
@@ -82,7 +82,7 @@ def calibrate(
     while not any(map(_is_calibrated, g.calls[-1].operands)):
         g.calls.pop()  # Nothing needs the logits, which would be the largest buffer by far.
     assign_buffers(g.calls, outputs=[])
-    _fill(g, passages)
+    make_one_step(g, passages)
 
     total = sum(any(map(_is_calibrated, call.operands)) for call in g.calls)
     with tqdm(desc="Rounding", total=total, unit=" matrices", smoothing=0) as bar:

@@ -1,0 +1,129 @@
+"""The default model in float32, in which any matrix can be swapped for its int4, or have its inputs read."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+
+from lab.course.inside.kernels import Array
+from lab.errors import InputError
+from lab.kernels.abi import BLOCK
+from lab.kernels.ops import Ops
+from lab.kernels.program import Call, Operand, Program
+from lab.models import DEFAULT_MODEL, llama
+from lab.models.buffers import assign_buffers
+from lab.models.checkpoint import Checkpoint
+from lab.models.graph import Capacity, Graph, Matrix
+from lab.models.tokenizer import Tokenizer
+from lab.paths import ASSETS, NOTEBOOKS
+from lab.quantize.calibration import make_one_step
+from lab.quantize.text import PASSAGE_TOKENS, passages_of
+
+# Our name for each kind of matrix, by the checkpoint's name for the first layer in it.
+PARTS = {
+    "embed_tokens": "table",
+    "q_proj": "q, k, v",
+    "o_proj": "o",
+    "gate_proj": "gate, up",
+    "down_proj": "down",
+}
+CALIBRATION_PASSAGES = 6
+
+
+def _place_of(matrix: Matrix) -> tuple[str, int | None]:
+    """Its part, and its layer. The table is in no layer."""
+    words = next(iter(matrix.outputs)).split(".")
+    return PARTS[words[-1]], int(words[2]) if words[1] == "layers" else None
+
+
+class _NotingGraph(Graph):
+    """Notes which matrix each packed weight was made from."""
+
+    matrices: dict[Operand, Matrix]
+
+    def pack(self, matrix: Matrix) -> Operand:
+        weight = super().pack(matrix)
+        self.matrices[weight] = matrix
+        return weight
+
+
+class Probe:
+    """`parts` and `layers` list what can be rounded. `sample` and `other_text` are two texts to try it on."""
+
+    def __init__(self) -> None:
+        checkpoint, length = Checkpoint(DEFAULT_MODEL), PASSAGE_TOKENS
+        capacity = Capacity(length, length, 1, length, length // BLOCK, chunked=False)
+        g = self._graph = _NotingGraph(Ops(), checkpoint, torch.float32, None, capacity)
+        g.matrices = {}
+        self._logits = llama.define(g, checkpoint.config)
+        assign_buffers(g.calls, outputs=[self._logits])
+        self._tokenizer = Tokenizer(checkpoint.folder)
+        self._in_int4: dict[Operand, Operand] = {}
+        self.parts, self.layers = list(PARTS.values()), range(g.shape.layers)
+        self.sample = (ASSETS / "sample.txt").read_text(encoding="utf-8")
+        self.other_text = (NOTEBOOKS / "glossary.md").read_text(encoding="utf-8")
+
+    def tokens(self, text: str) -> list[int]:
+        """The first 256 of a text."""
+        return self._passages(text, most=1)[0]
+
+    def _passages(self, text: str, most: int) -> list[list[int]]:
+        passages = passages_of(text, self._tokenizer, PASSAGE_TOKENS, most)
+        if not passages or len(passages[0]) < 2:
+            raise InputError("The text is too short to measure anything on. Give a paragraph or more.")
+        return passages
+
+    def _chosen(self, parts: Collection[str], layers: Collection[int]) -> list[Operand]:
+        if not set(parts) <= set(self.parts):
+            raise InputError(f"The parts are {parts!r}. Give a list of some of {self.parts}.")
+        if not set(layers) <= set(self.layers):
+            raise InputError(f"The layers are {list(layers)}. They run from 0 to {self.layers[-1]}.")
+        places = {weight: _place_of(matrix) for weight, matrix in self._graph.matrices.items()}
+        return [
+            weight for weight, (part, layer) in places.items() if part in parts and layer in (None, *layers)
+        ]
+
+    def count(self, part: str) -> int:
+        """The weights of this part, in all layers."""
+        return sum(weight.shape[0] * weight.shape[1] for weight in self._chosen([part], self.layers))
+
+    def logits(
+        self, tokens: Sequence[int], int4: Collection[str] = (), layers: Collection[int] | None = None
+    ) -> Array:
+        """[tokens, vocabulary], with the parts named in `int4` rounded: in all layers, or in `layers`."""
+        g, swaps = self._graph, {}
+        for weight in self._chosen(int4, self.layers if layers is None else layers):
+            if weight not in self._in_int4:
+                self._in_int4[weight] = g.ops.pack(self._rows_of(weight), "int4")
+            swaps[weight] = self._in_int4[weight]
+        calls = [Call(call.op, **call.arguments) for call in g.calls]
+        for call in calls:
+            for role, value in call.arguments.items():
+                if isinstance(value, Operand):
+                    call.arguments[role] = swaps.get(value, value)
+        make_one_step(g, [tokens])
+        Program(g.ops.library, calls).run()
+        return np.array(self._logits.value.numpy())
+
+    def _rows_of(self, weight: Operand) -> torch.Tensor:
+        """Unpack a matrix, by looking up each of its rows as if it were a token's."""
+        return self._graph.ops.embedding(torch.arange(weight.shape[0], dtype=torch.int32), weight)
+
+    def _matrix(self, part: str, layer: int) -> Operand:
+        (weight,) = self._chosen([part], [layer])
+        return weight
+
+    def weight(self, part: str, layer: int) -> Array:
+        """[outputs, inputs]."""
+        return np.array(self._rows_of(self._matrix(part, layer)).numpy())
+
+    def inputs(self, part: str, layer: int, text: str) -> Array:
+        """[tokens, inputs]: what that matrix multiplies, for up to 1,536 tokens of a text."""
+        g, weight, rows = self._graph, self._matrix(part, layer), []
+        index = next(i for i, call in enumerate(g.calls) if call.op == "matmul" and call["weight"] is weight)
+        before = Program(g.ops.library, g.calls[:index])
+        for passage in self._passages(text, CALIBRATION_PASSAGES):
+            make_one_step(g, [passage])
+            before.run()
+            rows.append(np.array(g.calls[index]["x"].value.numpy()))
+        return np.concatenate(rows)
