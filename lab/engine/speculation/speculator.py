@@ -2,9 +2,11 @@
 
 A step that reads all the weights for one token can compute a few more rows in nearly the same time:
 
-    in the step      sat     on      a       mat        "sat" is real; the rest are guesses
-    sampled from it  on      the     .       .
-                     right   wrong                      the step yields "on the"
+    row   token in the step   sampled from its logits
+    0     sat  (real)         on     as guessed, so row 1 is of use
+    1     on   (a guess)      the    not as guessed: the step ends, with "on the"
+    2     a    (a guess)      never sampled
+    3     mat  (a guess)      never sampled
 
 Each row is sampled exactly as it would be without guessing: one after another, with the same penalties,
 grammar and random numbers. A guess decides only whether the next row, already computed, is of any use.
@@ -25,7 +27,7 @@ from lab.models.model import Chunk
 
 
 class Proposer(Protocol):
-    """Whatever can guess. A bad one costs time, and nothing else."""
+    """Whatever can guess. A wrong guess costs time, and nothing else."""
 
     cost: StepCost  # Of guessing one token further.
 
