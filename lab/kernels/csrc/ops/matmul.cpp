@@ -218,7 +218,9 @@ Cut cut_into_tasks(const Matmul& op, const Bands<InputOf<T>>& bands, int threads
          (has_fewer_than(kTasksWanted) || strip_bytes<Widened>(op.weight, width) > kStripBytes)) {
     width /= 2;
   }
-  while (slabs < bands.count && has_fewer_than(kTasksNeeded)) ++slabs;
+  // Whether the last turn's empty places are a tenth of all places, as with 36 tasks on 8 threads.
+  const auto is_uneven = [&] { return 10 * tasks() <= 9 * round_up(tasks(), threads); };
+  while (slabs < bands.count && (has_fewer_than(kTasksNeeded) || is_uneven())) ++slabs;
   return {slabs, width, !std::is_same_v<T, Widened> && bands.rows / slabs >= kRowsWorthWidening};
 }
 
