@@ -51,6 +51,7 @@ _NAMES = {
     "lab.course.inside.trace": ["Trace"],
     "lab.course.inside.weights": ["Weights"],
     "lab.course.cells.token_masks": ["next_logits", "replay", "vocabulary_of"],
+    "lab.course.cells.guessing": ["bare_model", "run_guessing", "time_rows"],
     # vLLM itself
     "lab.course.cells.dispatch": ["Extension"],
     "lab.course.diagnosis.upstream": ["vllm_commands", "vllm_faults", "vllm_logs"],
@@ -79,6 +80,7 @@ _NAMES = {
     "lab.course.display.rounding": ["size_against_error", "spikes", "two_weights"],
     "lab.course.display.step_viewer": ["StepViewer", "Turn"],
     "lab.course.display.token_masks": ["MaskViewer", "mask_sizes"],
+    "lab.course.display.guessing": ["gain_plot", "row_times", "show_guesses"],
     "lab.course.display.waiting": ["waiting"],
     "lab.course.display.widgets": ["Chat", "MachinePicker", "PasteBox"],
 }

@@ -31,6 +31,13 @@ def image(figure: Figure, description: str) -> Image:
     return Image(buffer.getvalue(), alt=description)
 
 
+def spelled(text: str) -> str:
+    """A token, with its spaces and line breaks made visible."""
+    if not text:
+        return "(end)"
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text).replace(" ", "␣")
+
+
 def table(rows: Iterable[Sequence[str]]) -> str:
     """HTML, with every cell escaped."""
     lines = (

@@ -12,13 +12,6 @@ from lab.course.display import style
 from lab.course.display.live import Widget
 
 
-def _spelled(text: str) -> str:
-    """A token, with its spaces and line breaks made visible."""
-    if not text:
-        return "(end)"
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text).replace(" ", "␣")
-
-
 def _percent(probability: float) -> str:
     return "under 0.1%" if 0 < probability < 0.001 else f"{probability:.1%}"
 
@@ -46,14 +39,14 @@ def mask_sizes(steps: Sequence[MaskStep]) -> Image:
     below.yaxis.set_major_formatter(PercentFormatter(1))
     below.set_xticks(
         places,
-        [_spelled(step.text) for step in steps],
+        [style.spelled(step.text) for step in steps],
         rotation=45,
         ha="right",
         rotation_mode="anchor",
         parse_math=False,
     )
 
-    said = [f"{_spelled(step.text)} {step.allowed:,}, {step.kept:.0%}" for step in steps]
+    said = [f"{style.spelled(step.text)} {step.allowed:,}, {step.kept:.0%}" for step in steps]
     title = "Bar charts. For each token of the answer, how many were allowed, and their probability: "
     return style.image(figure, title + "; ".join(said))
 
@@ -76,10 +69,17 @@ class MaskViewer(Widget):
         for candidate in step.candidates:
             verdict = "✓ allowed" if candidate.is_allowed else "✗ ruled out"
             rows.append(
-                (_spelled(candidate.text), verdict, _percent(candidate.before), _percent(candidate.after))
+                (
+                    style.spelled(candidate.text),
+                    verdict,
+                    _percent(candidate.before),
+                    _percent(candidate.after),
+                )
             )
         so_far = escape("".join(before.text for before in earlier))
-        chosen = f'<b style="background: {style.TINTS[1]}; color: black">{escape(_spelled(step.text))}</b>'
+        chosen = (
+            f'<b style="background: {style.TINTS[1]}; color: black">{escape(style.spelled(step.text))}</b>'
+        )
         self.card.value = (
             f'<div>The answer so far: <code style="white-space: pre-wrap">{so_far}{chosen}</code></div>'
             f"<div>Tokens allowed here: {step.allowed:,}. The model gave them {_percent(step.kept)}.</div>"

@@ -1,0 +1,145 @@
+"""Guessing ahead: lesson 18. No check here needs a model or a clock."""
+
+from itertools import product
+
+from lab.course.exercises.checks import Function, Mistakes, close, compare
+
+
+def propose(function: Function) -> None:
+    def proposer(
+        pick: Function = max,
+        take: Function = lambda tokens, end, count, size: tokens[end : end + count],
+        otherwise: Function = list,
+    ) -> Function:
+        def guess(tokens: list[int], count: int, size: int) -> object:
+            ends = [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]
+            return take(tokens, pick(ends), count, size) if ends else otherwise()
+
+        return guess
+
+    right = proposer()
+    mistakes: Mistakes = {
+        "It never guesses. Does the ending match itself? Nothing follows that, so search from one place earlier.": (
+            lambda *_: []
+        ),
+        "That uses the earliest match. Use the latest: search from the end backwards.": proposer(pick=min),
+        "The guesses begin with the match itself. Begin `size` tokens later, with what followed it.": proposer(
+            take=lambda tokens, end, count, size: tokens[end - size : end - size + count]
+        ),
+        "That is everything after the match. Give at most `count` tokens.": proposer(
+            take=lambda tokens, end, count, size: tokens[end:]
+        ),
+        "With no match it returns None. Return an empty list.": proposer(otherwise=lambda: None),
+        "Only the last token is matched. All of the last `size` tokens must match.": (
+            lambda tokens, count, size: right(tokens, count, 1)
+        ),
+    }
+    cases = [
+        ([1, 2, 3, 4, 1, 2], 2, 2),
+        ([1, 2, 3], 2, 2),
+        ([1, 2, 7, 1, 2, 8, 9, 1, 2], 2, 2),
+        ([1, 2, 7, 3, 2, 8, 1, 2], 1, 2),
+        ([5, 6, 5], 4, 1),
+        ([4, 4, 4], 3, 2),
+        ([4], 3, 2),
+    ]
+    # Then every short text of two tokens, where matches overlap and touch both ends.
+    texts = [list(text) for length in range(1, 8) for text in product((1, 2), repeat=length)]
+    cases += [(text, count, size) for text in texts for count, size in [(3, 1), (1, 2), (4, 2), (2, 3)]]
+    compare(function, cases, right, mistakes)
+
+
+def accept(function: Function) -> None:
+    def run_of(guesses: list[int], chosen: list[int]) -> int:
+        """How many guesses are right, before the first that is wrong."""
+        return next((place for place, guess in enumerate(guesses) if guess != chosen[place]), len(guesses))
+
+    def rule(
+        if_wrong: Function = lambda guesses, chosen, run: chosen[: run + 1],
+        if_right: Function = lambda guesses, chosen: chosen,
+    ) -> Function:
+        def keep(guesses: list[int], chosen: list[int]) -> object:
+            run = run_of(guesses, chosen)
+            return if_wrong(guesses, chosen, run) if run < len(guesses) else if_right(guesses, chosen)
+
+        return keep
+
+    mistakes: Mistakes = {
+        "That keeps only the right guesses, so a step may gain nothing. Keep the model's next token too.": (
+            lambda guesses, chosen: chosen[: run_of(guesses, chosen)]
+        ),
+        "Where a guess is wrong, the model's own choice is thrown away. It follows right tokens, so keep it.": (
+            rule(if_wrong=lambda guesses, chosen, run: chosen[:run])
+        ),
+        "When every guess is right, the last row gives one more token. Keep it.": rule(
+            if_right=lambda guesses, chosen: guesses
+        ),
+        "The wrong guess is kept, which changes the answer. Keep the model's choice in its place.": rule(
+            if_wrong=lambda guesses, chosen, run: guesses[: run + 1]
+        ),
+        "It goes on past a wrong guess. Every later row has read that guess, so stop at the first.": [
+            lambda guesses, chosen: chosen,
+            lambda guesses, chosen: chosen[: 1 + sum(a == b for a, b in zip(guesses, chosen, strict=False))],
+        ],
+        "Each guess is compared with the choice that follows it. Compare guesses[0] with chosen[0].": (
+            lambda guesses, chosen: chosen[: run_of(guesses, chosen[1:]) + 1]
+        ),
+    }
+    cases = [([5, 6, 7], [5, 9, 7, 8]), ([5, 6], [5, 6, 7]), ([5], [4, 3]), ([], [4])]
+    cases += [
+        (list(tokens[:count]), list(tokens[count:]))
+        for count in (1, 2, 3)
+        for tokens in product((1, 2), repeat=2 * count + 1)
+    ]
+    compare(function, cases, rule(), mistakes)
+
+
+def gain(function: Function) -> None:
+    def predictor(
+        tokens: Function = lambda chance, count: sum(chance**depth for depth in range(count + 1)),
+        rows: Function = lambda count: count + 1,
+        seconds: Function = max,
+        combine: Function = lambda tokens, plain, guessing: tokens * plain / guessing,
+    ) -> Function:
+        return lambda chance, count, answers, read, row: combine(
+            tokens(chance, count), seconds(read, answers * row), seconds(read, answers * rows(count) * row)
+        )
+
+    right = predictor()
+    mistakes: Mistakes = {
+        "Each guess is counted alone. The second is of use only if the first is right too: chance squared.": (
+            predictor(tokens=lambda chance, count: 1 + chance * count)
+        ),
+        "The model's own token is left out. A step yields 1 even if every guess is wrong.": predictor(
+            tokens=lambda chance, count: sum(chance**depth for depth in range(1, count + 1))
+        ),
+        "The last guess is left out. The powers of chance run from 0 to count, with both ends.": predictor(
+            tokens=lambda chance, count: sum(chance**depth for depth in range(count))
+        ),
+        "An answer has a row for its last real token too: count + 1 rows in all.": predictor(
+            rows=lambda count: count
+        ),
+        "That is the tokens of a step. Allow for the longer time that the step takes.": predictor(
+            combine=lambda tokens, plain, guessing: tokens
+        ),
+        "The two times are the wrong way round. A slower step must lower the gain.": predictor(
+            combine=lambda tokens, plain, guessing: tokens * guessing / plain
+        ),
+        "Reading and arithmetic overlap. A step takes the larger of the two, not their sum.": predictor(
+            seconds=lambda read, arithmetic: read + arithmetic
+        ),
+        "`answers` is not used. Every answer brings its own rows to the step.": (
+            lambda chance, count, answers, read, row: right(chance, count, 1, read, row)
+        ),
+    }
+    cases = [
+        (0.5, 2, 1, 10, 4),
+        (0.5, 2, 1, 10, 1),
+        (0, 3, 1, 10, 5),
+        (1, 4, 1, 10, 3),
+        (0.8, 5, 16, 10, 2),
+        (0.3, 1, 3, 0.007, 0.0015),
+        (0.9, 3, 2, 0.05, 0.002),
+        (0.6, 4, 8, 0.005, 0.001),
+    ]
+    compare(function, cases, right, mistakes, close(1e-6))

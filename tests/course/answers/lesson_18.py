@@ -1,0 +1,94 @@
+from tests.course.answers import Answers
+
+FOLLOWED = "tokens[start + size : start + size + count]"
+CORRECTED = "chosen[: place + 1]"
+BOTH_RETURNS = f"return {CORRECTED}\n    return chosen"
+TOKENS = "sum(chance**depth for depth in range(count + 1))"
+
+
+def text_count_and_size(random):
+    return random.integers(1, 4, random.integers(1, 14)).tolist(), *random.integers(1, [6, 4]).tolist()
+
+
+def guesses_and_choices(random):
+    chosen = random.integers(9, size=random.integers(1, 7)).tolist()
+    return [token if random.random() < 0.7 else int(random.integers(9)) for token in chosen[:-1]], chosen
+
+
+def workload(random):
+    count, answers = random.integers(1, [7, 6]).tolist()
+    return (
+        random.choice([0, 1, *random.random(6)]).item(),
+        count,
+        answers,
+        *random.uniform(0.1, [20, 3]).tolist(),
+    )
+
+
+ANSWERS = {
+    "propose": Answers(
+        text_count_and_size,
+        right=[
+            """
+def f(tokens, count, size):
+    after = {tuple(tokens[end - size : end]): end for end in range(size, len(tokens))}
+    return tokens[after.get(tuple(tokens[-size:]), len(tokens)) :][:count]
+""",
+            """
+def f(tokens, count, size):
+    ending, rest = tokens[-size:], []
+    while tokens:
+        rest.insert(0, tokens.pop())
+        if tokens[-size:] == ending:
+            return rest[:count]
+    return []
+""",
+        ],
+        mistakes=[
+            ("len(tokens) - size)", "len(tokens) - size + 1)", "match itself"),
+            ("reversed(", "(", "earliest"),
+            (FOLLOWED, "tokens[start : start + count]", "begin with the match"),
+            (FOLLOWED, "tokens[start + size :]", "at most"),
+            ("return []", "pass", "returns None"),
+            ("    ending =", "    size = 1\n    ending =", "Only the last token"),
+        ],
+    ),
+    "accept": Answers(
+        guesses_and_choices,
+        right=[
+            "def f(g, c): return c[: [a == b for a, b in zip([*g, None], c)].index(False) + 1]",
+            "def f(g, c): return c[:1] + (f(g[1:], c[1:]) if g[:1] == c[:1] else [])",
+        ],
+        mistakes=[
+            (BOTH_RETURNS, "return guesses[:place]\n    return guesses", "only the right guesses"),
+            (CORRECTED, "chosen[:place]", "thrown away"),
+            (BOTH_RETURNS, f"return {CORRECTED}\n    return guesses", "one more token"),
+            (CORRECTED, "guesses[: place + 1]", "changes the answer"),
+            (f"return {CORRECTED}", "continue", "goes on past"),
+            (CORRECTED, "chosen[: 1 + sum(a == b for a, b in zip(guesses, chosen))]", "goes on past"),
+            ("chosen[place]", "chosen[place + 1]", "follows it"),
+        ],
+    ),
+    "guess-gain": Answers(
+        workload,
+        right=[
+            "def f(p, k, n, r, a): return np.polyval([1] * (k + 1), p) / np.clip(n * (k + 1) * a / r, 1, k + 1)",
+            """
+def f(chance, count, answers, read, row):
+    tokens = count + 1 if chance == 1 else (1 - chance ** (count + 1)) / (1 - chance)
+    rate = answers * tokens / max(read, (answers + answers * count) * row)
+    return rate / (answers / max(read, answers * row))
+""",
+        ],
+        mistakes=[
+            (TOKENS, "1 + chance * count", "counted alone"),
+            ("range(count + 1)", "range(1, count + 1)", "own token"),
+            ("range(count + 1)", "range(count)", "last guess"),
+            ("* (count + 1) *", "* count *", "count + 1 rows"),
+            (" * plain / guessing", "", "tokens of a step"),
+            ("plain / guessing", "guessing / plain", "wrong way round"),
+            ("max(read, ", "(read + ", "not their sum"),
+            ("answers * ", "", "not used"),
+        ],
+    ),
+}
