@@ -15,7 +15,10 @@ CONFIGS = {
     "draft model": {"model": DEFAULT_MODEL, "num_speculative_tokens": 3},
     "n-grams": {"method": "ngram", "num_speculative_tokens": 5},
 }
-TOPICS = "bread tides bees glass chess rain maps salt wool jazz rust coal kites sleep ink bridges".split()
+TOPICS = [
+    *("bread", "tides", "bees", "glass", "chess", "rain", "maps", "salt"),
+    *("wool", "jazz", "rust", "coal", "kites", "sleep", "ink", "bridges"),
+]
 
 
 def timed(llm: LLM, clients: int, tokens: int) -> tuple[float, list[list[int]]]:
