@@ -4,6 +4,7 @@ import pytest
 
 from lab import LabError
 from lab.course.cells.parallel import time_counting
+from lab.course.display.many_cores import cache_lines
 from lab.course.exercises.catalogue import exercises
 from lab.course.exercises.checks.verdicts import check_named, verdict_of
 from tests.course.answers.trials import answer_in
@@ -34,6 +35,8 @@ EDITS = {
         (nested(1, "row = 0; row < rows; ++row"), "not shared"),
         ({"weight_of": "__builtin_expf"}, "never called"),
         ({"});": "}"}, "does not compile"),
+        ({", int thread": ""}, "the task and the thread"),
+        ({"});\n}": "});"}, "never closed"),
         ({"row_totals": "totals"}, "Keep its first line"),
     ],
     "false-sharing": [
@@ -41,7 +44,9 @@ EDITS = {
         ({"room + thread * 8": "&room[16 * thread + 3]"}, None),
         ({"* 8": "* 4"}, "0 and 1 still share"),
         ({"* 8": "* 7 + 7"}, "7 and 8 still share"),
-        ({"* 8": "+ 8"}, "still share"),
+        ({"* 8": "+ 8"}, "moved together"),
+        ({"* 8": "+ 64"}, "moved together"),
+        ({"\n}": ""}, "never closed"),
         ({"* 8": "* 64"}, "moves it by 8 bytes"),
         ({"thread * 8": "8"}, "very same counter"),
         ({"room + thread * 8": "(int64_t*)((char*)room + 65 * thread)"}, "multiple of 8"),
@@ -61,6 +66,19 @@ def test_the_check_tells_the_truth(name, edits, words):
     verdict = verdict_of(lambda: check_named(exercise.check)(source))
     assert verdict["status"] == ("wrong" if words else "solved"), verdict
     assert words is None or words in verdict["advice"], verdict
+
+
+def test_a_total_that_no_task_wrote_is_shown_as_unwritten():
+    exercise = exercises()["parallel-loop"]
+    source = answer_in(exercise.solution).replace("out[row]", "out[thread]")
+    verdict = verdict_of(lambda: check_named(exercise.check)(source))
+    assert verdict["detail"].endswith(", unwritten, unwritten"), verdict
+
+
+@pytest.mark.parametrize("offset", [-8, 100_000])
+def test_a_counter_outside_the_picture_is_refused(offset):
+    with pytest.raises(LabError, match="from 0 to 2040"):
+        cache_lines([0, offset])
 
 
 @pytest.mark.parametrize("name", EDITS)

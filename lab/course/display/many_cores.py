@@ -9,12 +9,16 @@ from matplotlib.ticker import PercentFormatter
 
 from lab.course.cells.parallel import LINE_BYTES
 from lab.course.display.style import COLOURS, GREY, TINTS, image, panels
+from lab.errors import InputError
 
-COUNTER_BYTES = 8
+COUNTER_BYTES, MOST_LINES = 8, 32
 
 
 def cache_lines(offsets: Sequence[int]) -> Image:
     """A row for each cache line, with each thread's counter where it lies. An offset is in bytes."""
+    last = MOST_LINES * LINE_BYTES - COUNTER_BYTES
+    if not all(0 <= offset <= last for offset in offsets):
+        raise InputError(f"The picture has room for {MOST_LINES} cache lines. Give offsets from 0 to {last}.")
     owners = Counter(offset // LINE_BYTES for offset in offsets)
     lines = range(max(4, max(owners, default=0) + 1))
     figure, (axis,) = panels(1, height=0.8 + 0.4 * len(lines))

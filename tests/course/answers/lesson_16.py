@@ -3,6 +3,7 @@
 from tests.course.answers import Answers
 
 LAW = "1 / (serial + (1 - serial) / cores)"
+COST = "machines * price / millions_an_hour"
 
 ANSWERS = {
     "amdahl": Answers(
@@ -16,6 +17,7 @@ ANSWERS = {
             (LAW, "1 / (1 - serial + serial / cores)", "swapped"),
             ("(1 - serial)", "1", "counted twice"),
             (LAW, "serial + (1 - serial) * cores", "averages"),
+            (LAW, f"round({LAW}, 2)", "without rounding"),
         ],
     ),
     "size-and-price": Answers(
@@ -37,6 +39,9 @@ def f(rate, seconds, tokens, price, busiest):
             ("math.ceil", "round", "sometimes rounded down"),
             ("math.ceil", "", "part of a machine"),
             ("machines * price", "price", "one machine"),
+            ("math.ceil", "1 + int", "one machine too many"),
+            (" / millions_an_hour", "", "bill for an hour"),
+            (COST, f"round({COST}, 2)", "without rounding"),
             (" * 3600", "", "An hour has 3600"),
         ],
     ),

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from lab.course.cells import parallel
 from lab.course.cells.snippets import library_of
-from lab.course.exercises.checks import Function, NotStartedError, WrongError, brief, close, compare, untimed
+from lab.course.exercises.checks import Function, NotStartedError, WrongError, close, compare, untimed
 from lab.kernels.builder import BuildError
 
 PAPER_POOL = Path(parallel.__file__).with_name("paper_pool.h")
@@ -37,6 +37,7 @@ def amdahl(function: Function) -> None:
         "That averages the two parts' speeds. Add up their times, then turn that into a speed.": lambda s, n: (
             s + (1 - s) * n
         ),
+        "The sum is right. Return it without rounding.": lambda s, n: round(1 / (s + (1 - s) / n), 2),
     }
     compare(function, cases, lambda s, n: 1 / (s + (1 - s) / n), mistakes, close(1e-6))
 
@@ -45,11 +46,11 @@ def _plan(
     rate: float, seconds: float, tokens: float, price: float, busiest: float, slip: str = ""
 ) -> tuple[float, float]:
     needed = rate * seconds / {"no room": 1, "less room": 1 / busiest}.get(slip, busiest)
-    machines = {"down": math.floor(needed), "nearest": round(needed), "part": needed}.get(slip)
-    if machines is None:
-        machines = math.ceil(needed)
+    counts = {"down": int(needed), "nearest": round(needed), "part": needed, "one more": int(needed) + 1}
+    machines = counts.get(slip, math.ceil(needed))
     bill = price if slip == "one machine" else machines * price
-    return machines, bill * 1e6 / (rate * tokens * (1 if slip == "a second" else 3600))
+    cost = bill * 1e6 / (rate * tokens * (1 if slip == "a second" else 3600))
+    return machines, {"the bill": bill, "rounded": round(cost, 2)}.get(slip, cost)
 
 
 def size_and_price(function: Function) -> None:
@@ -65,6 +66,9 @@ def size_and_price(function: Function) -> None:
         "down": "The count is rounded down, so the load does not fit. Use math.ceil.",
         "nearest": "The count is sometimes rounded down, and then the load does not fit. Use math.ceil.",
         "part": "Nobody rents part of a machine. Round the count up.",
+        "one more": "When the load fits exactly, that rents one machine too many. Use math.ceil.",
+        "the bill": "That is the bill for an hour. Divide it by the millions of tokens that an hour makes.",
+        "rounded": "The cost is right. Return it without rounding.",
         "one machine": "That is the cost of one machine. The bill is for all of them.",
         "a second": "The price is for an hour, and the rate for a second. An hour has 3600.",
     }
@@ -82,9 +86,21 @@ def _compiling(source: object, signature: str) -> Iterator[None]:
         with untimed():
             yield
     except BuildError as error:
-        if "your cell" not in str(error):
-            raise WrongError("The check cannot call your function. Keep its first line.", signature) from None
-        raise WrongError("The C++ does not compile. Start with the first error.", str(error)) from None
+        raise _explained(error, source, signature) from None
+
+
+def _explained(error: BuildError, source: str, signature: str) -> WrongError:
+    """The compiler may notice a learner's mistake only in our code, which they cannot see."""
+    if "your cell" in error.cause:
+        return WrongError("The C++ does not compile. Start with the first error.", str(error))
+    if PAPER_POOL.name in error.cause:
+        return WrongError(
+            "The pool cannot call your lambda. It must take the task and the thread, even if it uses only one.",
+            "[&](int64_t task, int thread) { ... }",
+        )
+    if source.count("{") > source.count("}"):
+        return WrongError("A { is never closed. The function needs a } of its own at the end.")
+    return WrongError("The check cannot call your function. Keep its first line.", signature)
 
 
 def parallel_loop(source: str) -> None:
@@ -93,6 +109,10 @@ def parallel_loop(source: str) -> None:
         library = library_of(text, [*parallel.FLAGS, f"-I{PAPER_POOL.parent}"])
     for rows, size in [(5, 3), (2, 7), (23, 11), (1, 4)]:
         _try_totals(library, rows, size)
+
+
+def _listed(totals: Iterable[float]) -> str:
+    return ", ".join("unwritten" if total == UNWRITTEN else f"{total:g}" for total in totals)
 
 
 def _try_totals(library: ctypes.CDLL, rows: int, size: int) -> None:
@@ -109,8 +129,9 @@ def _try_totals(library: ctypes.CDLL, rows: int, size: int) -> None:
     is_right, case = np.allclose(out, expected, 1e-5), f"  with {rows} rows of {size}"
 
     def wrong(advice: str) -> WrongError:
-        found = brief(out).replace(f"{UNWRITTEN:.0f}.", "unwritten")
-        return WrongError(advice, f"{case}\n  expected: {brief(expected)}\n  got:      {found}")
+        if is_right:
+            return WrongError(advice, case)
+        return WrongError(advice, f"{case}\n  expected: {_listed(expected)}\n  got:      {_listed(out)}")
 
     if is_right and set(tasks) == {-1}:
         raise NotStartedError(
@@ -150,6 +171,10 @@ def false_sharing(source: str) -> None:
     detail = f"  The counters begin at bytes {', '.join(map(str, offsets[:4]))}, … of the room."
     if offsets == list(range(0, 8 * threads, 8)):
         raise NotStartedError("The counters lie side by side, eight to a cache line. Move them apart.")
+    if all(second - first == 8 for first, second in itertools.pairwise(offsets)):
+        raise WrongError(
+            "The counters all moved together, so they still share lines. Widen the gap between them.", detail
+        )
     # With fewer threads the room is smaller, so each must fit in that of the threads up to its own.
     if not all(0 <= offset < parallel.ROOM_BYTES * (thread + 1) for thread, offset in enumerate(offsets)):
         raise WrongError(
