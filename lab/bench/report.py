@@ -34,7 +34,7 @@ def describe(results: Results, result: FormatResult) -> str:
         if timing.llama_cpp_attention:
             line += f" with {timing.llama_cpp_attention} attention"
         if results.price:
-            line += f"; a million cost {three_figures(cost_of_a_million(results.price, ours.median))}"
+            line += f"; a million tokens cost {three_figures(cost_of_a_million(results.price, ours.median))}"
         lines.append(line)
     if result.is_noisy:
         lines.append("  The rounds differ widely: the machine is noisy. Stop other work, or run more rounds.")
@@ -62,7 +62,7 @@ def table_heading(results: LoadTest) -> str:
     """`LOAD_HEADING`, and the further columns of `lab bench`."""
     heading = f"{LOAD_HEADING}  whole, s (p90)"
     if results.price:
-        heading += "  a million cost"
+        heading += "  cost a million"
     return heading
 
 
@@ -90,7 +90,7 @@ def verdict(results: LoadTest, weight_format: str | None) -> str:
     text = f"The highest rate that kept {limit}: {best.name}, {best.tokens_per_second:,.0f} tokens/s."
     if results.price:
         cost = three_figures(cost_of_a_million(results.price, best.tokens_per_second))
-        text += f" A million cost {cost}."
+        text += f" A million tokens cost {cost}."
     if all(load.is_within(results.max_latency or 0) for load in results.loads[-SEARCH_STEPS:]):
         text += " No rate failed: with a larger --num-prompts, the search may go higher."
     return text

@@ -44,7 +44,8 @@ class PoolSampler:
     def sample(self, draws: list[Draw], logits: Logits) -> list[int]:
         """A token for each draw. The logits are left as they are, for the log-probabilities."""
         # Most draws read the model's own row. Those with a penalty or a mask read a changed copy.
-        plain, changed, copies = [], [], []
+        plain, changed = [], []
+        copies: list[Logits] = []
         for draw in draws:
             # A mask could hide a NaN, so such a row goes to the op as it is, to be refused.
             if _changes_logits(draw.sequence) and sampler.is_finite(logits[draw.row]):

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -72,9 +73,7 @@ def size_and_price(function: Function) -> None:
         "one machine": "That is the cost of one machine. The bill is for all of them.",
         "a second": "The price is for an hour, and the rate for a second. An hour has 3600.",
     }
-    mistakes: dict[str, Function] = {
-        text: lambda *case, slip=slip: _plan(*case, slip=slip) for slip, text in advice.items()
-    }
+    mistakes: dict[str, Function] = {text: partial(_plan, slip=slip) for slip, text in advice.items()}
     compare(function, cases, _plan, mistakes, close(1e-6))
 
 

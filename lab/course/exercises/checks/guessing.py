@@ -6,9 +6,12 @@ from lab.course.exercises.checks import Function, Mistakes, close, compare
 
 
 def propose(function: Function) -> None:
+    def what_followed(tokens: list[int], end: int, count: int, size: int) -> list[int]:
+        return tokens[end : end + count]
+
     def proposer(
         pick: Function = max,
-        take: Function = lambda tokens, end, count, size: tokens[end : end + count],
+        take: Function = what_followed,
         otherwise: Function = list,
     ) -> Function:
         def guess(tokens: list[int], count: int, size: int) -> object:
@@ -18,6 +21,10 @@ def propose(function: Function) -> None:
         return guess
 
     right = proposer()
+
+    def match_one_token(tokens: list[int], count: int, size: int) -> object:
+        return right(tokens, count, 1)
+
     mistakes: Mistakes = {
         "It never guesses. Does the ending match itself? Nothing follows that, so search from one place earlier.": (
             lambda *_: []
@@ -30,9 +37,7 @@ def propose(function: Function) -> None:
             take=lambda tokens, end, count, size: tokens[end:]
         ),
         "With no match it returns None. Return an empty list.": proposer(otherwise=lambda: None),
-        "Only the last token is matched. All of the last `size` tokens must match.": (
-            lambda tokens, count, size: right(tokens, count, 1)
-        ),
+        "Only the last token is matched. All of the last `size` tokens must match.": (match_one_token),
     }
     cases = [
         ([1, 2, 3, 4, 1, 2], 2, 2),
