@@ -47,7 +47,7 @@ _NAMES = {
     "lab.models": ["DEFAULT_MODEL", "default_model"],
     "lab.models.checkpoint": ["Checkpoint"],
     "lab.models.model": ["Chunk"],
-    "lab.course.inside.rounding": ["Probe"],
+    "lab.course.inside.rounding": ["default_probe"],
     "lab.course.inside.trace": ["Trace"],
     "lab.course.inside.weights": ["Weights"],
     "lab.course.cells.token_masks": ["next_logits", "replay", "vocabulary_of"],

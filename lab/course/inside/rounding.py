@@ -1,11 +1,13 @@
 """The default model in float32, in which any matrix can be swapped for its int4, or have its inputs read."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 import torch
 
 from lab.course.inside.kernels import Array
+from lab.cpu.resources import return_freed_memory
 from lab.errors import InputError
 from lab.kernels.abi import BLOCK
 from lab.kernels.ops import Ops
@@ -57,6 +59,8 @@ class Probe:
         g.matrices = {}
         self._logits = llama.define(g, checkpoint.config)
         assign_buffers(g.calls, outputs=[self._logits])
+        checkpoint.close()
+        return_freed_memory()
         self._tokenizer = Tokenizer(checkpoint.folder)
         self._in_int4: dict[Operand, Operand] = {}
         self.parts, self.layers = list(PARTS.values()), range(g.shape.layers)
@@ -127,3 +131,9 @@ class Probe:
             before.run()
             rows.append(np.array(g.calls[index]["x"].value.numpy()))
         return np.concatenate(rows)
+
+
+@cache
+def default_probe() -> Probe:
+    """Loaded once. A cell that is run again with another text would otherwise hold two copies of the model."""
+    return Probe()

@@ -1,0 +1,26 @@
+"""Lesson 17's probe, on a tiny model. test_answers.py tries its exercises."""
+
+import numpy as np
+import pytest
+
+from lab import LLM
+from lab.course import default_probe, logits_of
+from lab.course.inside import rounding
+from tests.support import save_tiny_model
+
+
+@pytest.fixture
+def probe(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, tie_word_embeddings=True)  # One table, as in the default model.
+    monkeypatch.setattr(rounding, "DEFAULT_MODEL", tmp_path)
+    default_probe.cache_clear()
+    yield default_probe()
+    default_probe.cache_clear()
+
+
+def test_a_second_run_of_the_cell_gets_the_same_probe_with_no_rounding_left_in_it(probe, tmp_path):
+    tokens = probe.tokens("A few words to measure on.")
+    exact = logits_of(LLM(tmp_path, dtype="float32"), tokens).numpy()
+    assert not np.allclose(probe.logits(tokens, int4=probe.parts), exact, atol=1e-4)
+    assert default_probe() is probe
+    np.testing.assert_allclose(probe.logits(tokens), exact, atol=1e-4)
