@@ -57,6 +57,12 @@ def f(a, b):
             ("errors * sizes", "errors", "left out"),
             ("(inputs**2)", "inputs", "inputs are not squared"),
             ("((weight - rounded) ** 2)", "(weight - rounded)", "errors are not squared"),
+            ("(inputs**2).mean(axis=0)", "inputs.mean(axis=0) ** 2", "squares the mean"),
+            (
+                "((weight - rounded) ** 2).sum(axis=0)",
+                "(weight - rounded).sum(axis=0) ** 2",
+                "squares the sum",
+            ),
             ("(weight - rounded)", "weight", "squares the weights"),
             (".mean(", ".sum(", "sums over the tokens"),
             (".sum(", ".mean(", "mean over the outputs"),

@@ -13,9 +13,10 @@ def propose(function: Function) -> None:
         pick: Function = max,
         take: Function = what_followed,
         otherwise: Function = list,
+        places: Function = lambda tokens, size: range(size, len(tokens)),
     ) -> Function:
         def guess(tokens: list[int], count: int, size: int) -> object:
-            ends = [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]
+            ends = [end for end in places(tokens, size) if tokens[end - size : end] == tokens[-size:]]
             return take(tokens, pick(ends), count, size) if ends else otherwise()
 
         return guess
@@ -35,6 +36,12 @@ def propose(function: Function) -> None:
         ),
         "That is everything after the match. Give at most `count` tokens.": proposer(
             take=lambda tokens, end, count, size: tokens[end:]
+        ),
+        "A match at the very start is missed. The search must reach place 0.": proposer(
+            places=lambda tokens, size: range(size + 1, len(tokens))
+        ),
+        "A match may overlap the ending. Search from just one place before the ending starts.": proposer(
+            places=lambda tokens, size: range(size, len(tokens) - size + 1)
         ),
         "With no match it returns None. Return an empty list.": proposer(otherwise=lambda: None),
         "Only the last token is matched. All of the last `size` tokens must match.": (match_one_token),
@@ -84,6 +91,7 @@ def accept(function: Function) -> None:
         ),
         "It goes on past a wrong guess. Every later row has read that guess, so stop at the first.": [
             lambda guesses, chosen: chosen,
+            lambda guesses, chosen: [a for a, b in zip(guesses, chosen, strict=False) if a == b],
             lambda guesses, chosen: chosen[: 1 + sum(a == b for a, b in zip(guesses, chosen, strict=False))],
         ],
         "Each guess is compared with the choice that follows it. Compare guesses[0] with chosen[0].": (
@@ -133,6 +141,14 @@ def gain(function: Function) -> None:
         "Reading and arithmetic overlap. A step takes the larger of the two, not their sum.": predictor(
             seconds=lambda read, arithmetic: read + arithmetic
         ),
+        "The plain step is taken to be one read. In a large batch, its rows take longer than that too.": (
+            lambda chance, count, answers, read, row: (
+                right(chance, count, answers, read, row) * read / max(read, answers * row)
+            )
+        ),
+        "The gain is multiplied by `answers`. The plain step yields a token for each of them too.": (
+            lambda chance, count, answers, read, row: answers * right(chance, count, answers, read, row)
+        ),
         "`answers` is not used. Every answer brings its own rows to the step.": (
             lambda chance, count, answers, read, row: right(chance, count, 1, read, row)
         ),
@@ -146,5 +162,6 @@ def gain(function: Function) -> None:
         (0.3, 1, 3, 0.007, 0.0015),
         (0.9, 3, 2, 0.05, 0.002),
         (0.6, 4, 8, 0.005, 0.001),
+        (0.75, 2, 2, 2, 6),
     ]
     compare(function, cases, right, mistakes, close(1e-6))

@@ -21,6 +21,8 @@ _HARM_MISTAKES = {
     "The inputs are left out. An error matters more where its input is large.": "no inputs",
     "The inputs are not squared, so those above 0 cancel those below.": "inputs not squared",
     "The errors are not squared, so those above 0 cancel those below.": "errors not squared",
+    "It squares the mean of an input. Square first, or values above 0 cancel those below.": "inputs squared late",
+    "It squares the sum of the errors. Square first, or those above 0 cancel those below.": "errors squared late",
     "It squares the weights. Square their errors: the weights less the rounded ones.": "weights",
     "It sums over the tokens. Take their mean, so that a longer text does not score worse.": "token sum",
     "It takes the mean over the outputs. Add them up.": "output mean",
@@ -57,6 +59,10 @@ def kl_divergence(function: Function) -> None:
 
 def _harm(weight: Any, rounded: Any, inputs: Any, mistake: str = "") -> Any:
     errors = weight if mistake == "weights" else weight - rounded
+    if mistake == "errors squared late":
+        errors = errors.sum(0, keepdims=True)
+    if mistake == "inputs squared late":
+        inputs = inputs.mean(0, keepdims=True)
     errors = errors if mistake == "errors not squared" else errors**2
     sizes = inputs if mistake == "inputs not squared" else inputs**2
     by_input = errors.mean(0) if mistake == "output mean" else errors.sum(0)
@@ -70,6 +76,7 @@ def harm_by_input(function: Function) -> None:
     weight = random.normal(0, 2, (3, 5))
     cases = [
         (np.array([[1.5, 2.5]]), np.array([[1.0, 2.0]]), np.array([[2.0, 10.0]])),
+        (np.array([[1.5, 2, 0], [0.5, 3, 1]]), np.ones((2, 3)), np.array([[1.0, 2, 0], [3, -2, 1]])),
         (weight, np.round(weight), random.normal(0, 3, (4, 5))),
     ]
     mistakes = {advice: partial(_harm, mistake=mistake) for advice, mistake in _HARM_MISTAKES.items()}
@@ -93,6 +100,7 @@ def error_feedback(function: Function) -> None:
     cases = [
         (np.array([[2.4, 1.4]]), np.ones((1, 2)), np.array([[0, 0.9], [0, 0]])),
         (np.array([[1.2, 3.7], [-1.2, -4.2]]), np.full((2, 2), 0.5), np.array([[0, 0.9], [0, 0]])),
+        (np.array([[2.4, 1.4, 0.3]]), np.ones((1, 3)), np.array([[0, 1.0, 0], [0, 0, 2], [0, 0, 0]])),
         (
             random.normal(0, 3, (9, 6)),
             random.uniform(0.3, 1, (9, 6)),
