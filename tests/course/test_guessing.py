@@ -75,3 +75,9 @@ def test_guesses_are_marked_without_colour_and_their_text_is_escaped(llm):
     run = GuessRun([[less, more]], [GuessStep([less, ampersand], 1, [less, more])], 2, 1, 1.0)
     html = show_guesses(llm, run).data
     assert all(marked in html for marked in ("✓&lt;", "✗<del>&amp;</del>", "<b>&gt;</b>"))
+
+
+def test_a_token_that_is_part_of_a_character_shows_its_bytes(llm):
+    last = llm.engine.tokenizer.encode("語")[-1]
+    html = show_guesses(llm, GuessRun([[last]], [GuessStep([], 0, [last])], 0, 0, 1.0)).data
+    assert "\\x9e</b>" in html

@@ -49,7 +49,8 @@ def show_guesses(llm: LLM, run: GuessRun) -> HTML:
     """The first answer, with a box for each step."""
 
     def text_of(token: int) -> str:
-        return spelled(llm.engine.tokenizer.token_bytes(token).decode(errors="replace"))
+        # A token may be part of a character. Its bytes tell one such token from another.
+        return spelled(llm.engine.tokenizer.token_bytes(token).decode(errors="backslashreplace"))
 
     boxes = []
     for step in run.steps:
