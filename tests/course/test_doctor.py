@@ -49,7 +49,8 @@ def test_the_command_gives_a_verdict_on_everything(tiny):
     [
         (64, "ok", "fits in bfloat16, with a context of 32,768; 16,060 MB to download"),
         # 16 GiB, less 16,060 MB of weights, 397 MB of scratch and 256 MiB, at 128 KiB a token.
-        (16, "ok", "with a context of 3,456"),
+        # Each of the 64 threads takes 3.67 MB more, and 204 bytes a token.
+        (16, "ok", "with a context of 1,504"),
         (12, "warning", "Use --quantization int8"),
         (4, "problem", "any format"),
     ],
@@ -60,6 +61,7 @@ def test_a_model_is_sized_before_its_weights_are_downloaded(tiny, tmp_path, monk
     monkeypatch.setattr(hub, "find_folder", lambda *_: tmp_path)
     monkeypatch.setattr(hub, "fetch_weights", lambda *_: pytest.fail("it fetched the weights"))
     monkeypatch.setattr(memory, "free_memory", lambda: gib << 30)
+    monkeypatch.setenv("LAB_THREADS", "64")
     monkeypatch.setattr(doctor, "free_disk", lambda _: 1 << 40)
     verdict = doctor.examine("some/llama")
     assert (finding(verdict, "model").status, words in str(verdict)) == (status, True), str(verdict)

@@ -153,7 +153,9 @@ def _model(name: str, choices: list[Choice], offline: bool) -> _Result:
     for kind in FORMATS:
         try:
             context = (
-                memory.fit(checkpoint, dtype, kind) if kind in QUANTIZED else memory.fit(checkpoint, kind)
+                memory.fit(checkpoint, dtype, kind, threads=choose_threads().count)
+                if kind in QUANTIZED
+                else memory.fit(checkpoint, kind, threads=choose_threads().count)
             ).context
         except memory.TooLargeError:
             context = 0
