@@ -84,6 +84,8 @@ def write_launchers() -> None:
             "#!/bin/sh\n"
             f"export CXX=aarch64-linux-gnu-g++ PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{path}\n"
             f"export QEMU_LD_PREFIX={shlex.quote(str(ROOT))}\n"  # For a QEMU that lesson 13 starts.
+            # If one thread forks while another is in GLib's own allocator, QEMU's child waits for ever.
+            "export G_SLICE=always-malloc\n"
             f'exec {shlex.join(map(str, [*qemu, ROOT / "usr/bin/python3"]))} "$@"\n'
         )
         launcher.chmod(0o755)
