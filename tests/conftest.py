@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -43,6 +44,15 @@ def _default_settings(monkeypatch):
         "VLLM_CPU_OMP_THREADS_BIND",
     ):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _same_log_level_after():
+    """A command that runs in this process sets the level, and a later test may be reading the log."""
+    logger = logging.getLogger("lab")
+    level = logger.level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

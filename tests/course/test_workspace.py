@@ -53,7 +53,7 @@ def test_the_glossary_stays_current_until_the_learner_writes_in_it(tmp_path, mon
     second = theirs.read_text()
     assert second.startswith("second\n")
     kits.write_text("third\n")
-    caplog.set_level("INFO")
+    caplog.set_level("INFO", "lab")
     for edited in (second + "my note", "my note " + second, "a glossary of my own", ""):
         theirs.write_text(edited)
         workspace.prepare(folder)
