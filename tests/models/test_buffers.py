@@ -20,6 +20,8 @@ TOKENS = [5, 1, 9, 3, 7]
 class RandomCheckpoint:
     """Has a tensor of any name and shape, and the same one each time."""
 
+    scheme = None
+
     def __init__(self, layers=1):
         sizes = {"hidden_size": WIDTH, "head_dim": HEAD, "vocab_size": WIDTH, "intermediate_size": 40}
         self.config = LlamaConfig(num_hidden_layers=layers, num_attention_heads=1, **sizes)
@@ -27,6 +29,9 @@ class RandomCheckpoint:
 
     def tensor(self, name, shape, dtype=None):
         return 0.3 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+
+    def codes(self, name, shape):
+        return None
 
     def token_tables(self, name):
         return name, name
