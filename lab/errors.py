@@ -17,5 +17,9 @@ class InputError(LabError, ValueError):
         self.param = param
 
 
+class RankError(LabError):
+    """One of a split model's processes died or cannot be reached, so the model is gone."""
+
+
 class MissingToolError(LabError):
     """A compiler or an emulator is not installed."""

@@ -113,6 +113,16 @@ class Ops:
         self._run("take_rows", out=out, x=x, rows=rows)
         return out
 
+    def all_reduce(self, terms: torch.Tensor, rank: int, addend: torch.Tensor | None = None) -> torch.Tensor:
+        """The sum of `terms`, one for each rank, as `rank` finds it when the others have already arrived."""
+        ranks, out = len(terms), torch.empty_like(terms[0])
+        slots, arrivals = torch.zeros(2, ranks, out.numel()), torch.ones(ranks, 1, dtype=torch.int32)
+        slots[1] = terms.flatten(1)  # The first meeting uses the second set.
+        slots[1, rank], arrivals[rank] = torch.nan, 0
+        shared = {"slots": slots.flatten(0, 1), "arrivals": arrivals}
+        self._run("all_reduce", out=out, x=terms[rank], addend=addend, **shared, rank=rank)
+        return out
+
     def sample(self, logits: torch.Tensor, rows: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
         """A token from each of `rows`. A row of settings is temperature, top_k, top_p, min_p and a draw."""
         out = torch.empty(len(rows), dtype=torch.int32)

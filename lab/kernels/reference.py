@@ -99,6 +99,10 @@ def take_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return x[rows.long()]
 
 
+def all_reduce(terms: torch.Tensor, rank: int, addend: torch.Tensor | None = None) -> torch.Tensor:
+    return (terms.double().sum(0) + (0 if addend is None else addend)).to(terms.dtype)
+
+
 def sample(logits: torch.Tensor, rows: torch.Tensor, settings: torch.Tensor) -> torch.Tensor:
     tokens = []
     for row, (temperature, top_k, top_p, min_p, draw) in zip(rows, settings.tolist(), strict=True):

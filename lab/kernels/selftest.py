@@ -129,6 +129,13 @@ def _take_rows(ops: Ops, dtype: torch.dtype) -> Pairs:
     yield ops.take_rows(x, rows), reference.take_rows(x, rows)
 
 
+def _all_reduce(ops: Ops, dtype: torch.dtype) -> Pairs:
+    for ranks, rows, size in [(1, 1, 1), (2, 1, 64), (5, 11, 35)]:
+        terms = torch.randn(ranks, rows, size).to(dtype)
+        for rank, addend in [(0, None), (ranks - 1, torch.randn(rows, size).to(dtype))]:
+            yield ops.all_reduce(terms, rank, addend), reference.all_reduce(terms, rank, addend)
+
+
 def _sample(ops: Ops, dtype: torch.dtype) -> Pairs:
     # Temperature, top_k, top_p and min_p: greedy, each filter alone, and all at once.
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 9, 1, 0), (1, 0, 0.9, 0), (2, 0, 1, 0.1), (2, 40, 0.8, 0.01)]
@@ -219,6 +226,7 @@ CHECKS: dict[str, tuple[Callable[[Ops, torch.dtype], Pairs], bool]] = {
     "activation": (_activation, False),
     "scale_add": (_scale_add, False),
     "take_rows": (_take_rows, True),
+    "all_reduce": (_all_reduce, False),
     "sample": (_sample, True),
     "conversions": (_conversions, True),
 }

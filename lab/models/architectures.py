@@ -1,11 +1,11 @@
 """Which definition runs which checkpoint. Each is a module with the four functions that gpt2.py has."""
 
 from types import ModuleType
-from typing import Any
 
 from lab.errors import InputError
 from lab.models import gpt2, llama, opt, rope
 from lab.models.checkpoint import Checkpoint
+from lab.models.part import Part
 from lab.models.shape import Shape
 
 ARCHITECTURES = {"llama": llama, "qwen2": llama, "qwen3": llama, "granite": llama, "opt": opt, "gpt2": gpt2}
@@ -38,19 +38,23 @@ def architecture_of(checkpoint: Checkpoint) -> ModuleType:
     return ARCHITECTURES[kind]
 
 
-def count_weights(checkpoint: Checkpoint) -> int:
-    """From the config alone. Norms, biases and positions are too small to count."""
-    config, shape = checkpoint.config, Shape.of(checkpoint.config)
-    layer: int = architecture_of(checkpoint).weights_in_a_layer(config, shape)
-    return shape.layers * layer + weights_in_token_tables(config, shape)
+def count_weights(checkpoint: Checkpoint, part: Part | None = None) -> int:
+    """In the model, or a part of it, from the config alone. Norms, biases and positions are too few to count."""
+    part = part or Part(Shape.of(checkpoint.config))
+    layer: int = architecture_of(checkpoint).weights_in_a_layer(checkpoint.config, part.shape)
+    others = layer - part.shape.hidden * part.shape.qkv_size
+    return len(part.layers) * others // part.ranks + count_sensitive_weights(checkpoint, part)
 
 
-def count_sensitive_weights(checkpoint: Checkpoint) -> int:
+def count_sensitive_weights(checkpoint: Checkpoint, part: Part | None = None) -> int:
     """Those that int4 leaves in int8: the token tables, and each layer's query, key and value matrices."""
-    config, shape = checkpoint.config, Shape.of(checkpoint.config)
-    return shape.layers * shape.hidden * shape.qkv_size + weights_in_token_tables(config, shape)
+    part = part or Part(Shape.of(checkpoint.config))
+    qkv = (len(part.heads) + 2 * len(part.kv_heads)) * part.shape.head_size
+    return len(part.layers) * part.shape.hidden * qkv + weights_in_token_tables(checkpoint, part)
 
 
-def weights_in_token_tables(config: Any, shape: Shape) -> int:
-    width: int = getattr(config, "word_embed_proj_dim", shape.hidden)  # OPT's may be narrower.
-    return shape.vocabulary * width * (1 if config.tie_word_embeddings else 2)
+def weights_in_token_tables(checkpoint: Checkpoint, part: Part) -> int:
+    """The first stage has the embedding, and the last the output layer."""
+    config, tables = checkpoint.config, part.is_first_stage + part.is_last_stage
+    width: int = getattr(config, "word_embed_proj_dim", part.shape.hidden)  # OPT's may be narrower.
+    return len(part.vocabulary) * width * (min(tables, 1) if config.tie_word_embeddings else tables)

@@ -160,6 +160,10 @@ class Checkpoint:
                 f"{name} is {dtype_name(stored.dtype)}{list(stored.shape)}, but config.json implies "
                 f"floats of shape {list(shape)}. Check that it belongs with these weights."
             )
+        return self.converted(name, stored, dtype)
+
+    @staticmethod
+    def converted(name: str, stored: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
         dtype = dtype or (stored.dtype if stored.itemsize in (2, 4) else torch.float32)
         if dtype == torch.float16 != stored.dtype:
             largest = max(abs(float(end)) for end in stored.aminmax())

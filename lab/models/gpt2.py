@@ -34,7 +34,7 @@ def define(g: Graph, config: Any) -> Result:
 
     table, head = g.token_tables("transformer.wte", shape.hidden)
     x = g.scale(g.embedding(table), 1, add_to=g.position_embedding("transformer.wpe"))
-    for index in range(shape.layers):
+    for index in g.layers():
         layer = f"transformer.h.{index}"
 
         qkv = linear(g.layer_norm(x, f"{layer}.ln_1", epsilon), f"{layer}.attn.c_attn", 3 * shape.hidden)

@@ -1,6 +1,6 @@
 """Records a model's ops. An architecture calls these methods once, at load; nothing runs until a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -77,6 +77,10 @@ class Graph:
         self.by_token = RowGroup(capacity.tokens, [self.tokens, self.positions, self.slots, self.owners])
         self.by_sample = RowGroup(capacity.logit_rows, [self.sampled])
 
+    def layers(self) -> Iterable[int]:
+        """The layers to record. `PartGraph`, which is one rank's part of a split model, has only some."""
+        return range(self.shape.layers)
+
     def _heads(self, x: Result, first: int, count: int) -> Result:
         return x.columns(first * self.shape.head_size, count * self.shape.head_size)
 
@@ -97,12 +101,16 @@ class Graph:
 
         A `sensitive` matrix is one whose rounding does the most harm for its size: int4 leaves it in int8.
         """
+        return self.read(Matrix(outputs, inputs, sensitive, gated, transposed), bias)
 
-        matrix = Matrix(outputs, inputs, sensitive, gated, transposed)
+    def read(self, matrix: Matrix, bias: bool) -> Linear:
         weight = self.pack(matrix)
         self.weight_bytes += weight.tensor.nbytes
-        biases = [self._vector(f"{name}.bias", n, torch.float32)[0] for name, n in outputs.items() if bias]
+        biases = [self._bias(matrix, name) for name in matrix.outputs if bias]
         return Linear(weight, self._join(matrix, biases)[None] if bias else None)
+
+    def _bias(self, matrix: Matrix, name: str) -> torch.Tensor:
+        return self._vector(f"{name}.bias", matrix.outputs[name], torch.float32)[0]
 
     def _join(self, matrix: Matrix, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         if matrix.gated:
@@ -111,7 +119,7 @@ class Graph:
 
     def pack(self, matrix: Matrix) -> Operand:
         """Read a matrix from the checkpoint, which may hold floats or codes, into the kernels' layout."""
-        saved = {name: self.checkpoint.codes(name, (n, matrix.inputs)) for name, n in matrix.outputs.items()}
+        saved = {name: self._codes(matrix, name) for name in matrix.outputs}
         if not any(saved.values()):
             return self.pack_floats(matrix, self._arena)
         in_int4 = [part for part in saved.values() if part and part.fits_int4]
@@ -123,6 +131,9 @@ class Graph:
             for name, part in saved.items()
         ]
         return self.ops.pack(self._join(matrix, parts), "int8", self._arena)
+
+    def _codes(self, matrix: Matrix, name: str) -> Codes | None:
+        return self.checkpoint.codes(name, (matrix.outputs[name], matrix.inputs))
 
     def _floats(self, matrix: Matrix, name: str, dtype: torch.dtype | None) -> torch.Tensor:
         if matrix.transposed:
@@ -218,10 +229,10 @@ class Graph:
         query = self._heads(qkv, 0, heads)
         key, value = self._heads(qkv, heads, kv_heads), self._heads(qkv, heads + kv_heads, kv_heads)
         caches = {
-            name: allocate(self.capacity.blocks, kv_heads * BLOCK * size, self.dtype)
+            name: allocate(self.capacity.blocks, BLOCK * key.shape[1], self.dtype)
             for name in ("key_cache", "value_cache")
         }
-        out = Result(self.by_token, heads * size)
+        out = Result(self.by_token, query.shape[1])
         self.calls.append(
             Call("reshape_and_cache", **caches, key=key, value=value, slots=self.slots, head_size=size)
         )
@@ -242,7 +253,9 @@ class Graph:
 
     def swiglu(self, x: Result, gate: str, up: str, size: int, bias: bool) -> Result:
         """silu(gate(x)) * up(x), as one matmul that gates its sums before it stores them."""
-        layer = self.load({gate: size, up: size}, x.shape[1], bias, gated=True)
+        return self.gated_matmul(x, self.load({gate: size, up: size}, x.shape[1], bias, gated=True), size)
+
+    def gated_matmul(self, x: Result, layer: Linear, size: int) -> Result:
         out = Result(x.group, size)
         self.calls.append(Call("matmul", out=out, x=x, weight=layer.weight, bias=layer.bias, finish=GATE))
         return out

@@ -75,7 +75,7 @@ def define(g: Graph, config: Any) -> Result:
     table, head = g.token_tables("model.embed_tokens", shape.hidden)
     # The residual stream: each block reads it, and adds its result to it.
     x = g.scale(g.embedding(table), traits.embedding_scale)
-    for index in range(shape.layers):
+    for index in g.layers():
         layer = f"model.layers.{index}"
         attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
 

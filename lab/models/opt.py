@@ -38,7 +38,7 @@ def define(g: Graph, config: Any) -> Result:
         g.scale(g.embedding(table), 1, add_to=x)
     else:
         g.linear(g.embedding(table), {f"{decoder}.project_in": shape.hidden}, add_to=x)
-    for index in range(shape.layers):
+    for index in g.layers():
         layer = f"{decoder}.layers.{index}"
 
         h = norm(x, f"{layer}.self_attn_layer_norm", norms_first)
