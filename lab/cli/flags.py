@@ -19,6 +19,7 @@ ModelArgument = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
 ModelFlag = Annotated[str | None, typer.Option("--model", help="The same as MODEL.")]
 
 _TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
+_SHORT = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp"}
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -48,6 +49,8 @@ def _as_flag(option: Field[Any]) -> object:
     names = []  # Typer's own choice: --name, and for a boolean --no-name too.
     if option.default is False:
         names.append(with_dashes(f"--{option.name}"))
+    if option.name in _SHORT:
+        names += [with_dashes(f"--{option.name}"), _SHORT[option.name]]
     flag = typer.Option(*names, help=option.metadata["help"], rich_help_panel="Engine options")
     if option.name in _TOKEN_COUNTS:
         flag.parser, flag.metavar = token_count, "COUNT"

@@ -15,17 +15,18 @@ from lab.server.settings import Settings
 DAY = 24 * 60 * 60
 
 
-def _wants_ray(backend: str | None, replicas: int) -> bool:
-    if backend not in (None, "uni", "mp", "ray"):
-        raise InputError(f"--distributed-executor-backend is {backend!r}. Use ray, or leave it out.")
-    if replicas > 1 and backend != "ray":
+def _wants_ray_serve(options: Options, replicas: int) -> bool:
+    is_asked = options.distributed_executor_backend == "ray"
+    if replicas > 1 and not is_asked:
         raise InputError("--data-parallel-size above 1 needs --distributed-executor-backend ray.")
-    if backend == "ray" and not find_spec("ray"):
+    if options.is_split and replicas == 1:
+        return False  # The engine stays in this process, and starts its own ranks.
+    if is_asked and not find_spec("ray"):
         if replicas > 1:
             raise InputError("Ray is not installed. In the project's folder: pip install '.[ray]'")
         logging.getLogger(__name__).warning("Ray is not installed, so the one replica runs in this process.")
         return False
-    return backend == "ray"
+    return is_asked
 
 
 @with_engine_flags
@@ -52,18 +53,9 @@ def serve(
         bool, typer.Option("--enable-auto-tool-choice", help="Always on.")
     ] = False,
     device: Annotated[str, typer.Option(help="cpu or auto.")] = "auto",
-    tensor_parallel_size: Annotated[
-        int, typer.Option("--tensor-parallel-size", "-tp", min=1, help="Must be 1.")
-    ] = 1,
-    pipeline_parallel_size: Annotated[
-        int, typer.Option("--pipeline-parallel-size", "-pp", min=1, help="Must be 1.")
-    ] = 1,
     data_parallel_size: Annotated[
         int, typer.Option("--data-parallel-size", "-dp", min=1, help="How many replicas to run on Ray.")
     ] = 1,
-    distributed_executor_backend: Annotated[
-        str | None, typer.Option(help="ray, to run replicas on Ray Serve.")
-    ] = None,
     log_requests: Annotated[
         bool,
         typer.Option(
@@ -86,12 +78,6 @@ def serve(
     **engine_flags: Any,
 ) -> None:
     """Serve the OpenAI API: models, completions and chat."""
-    for kind, size in {"tensor": tensor_parallel_size, "pipeline": pipeline_parallel_size}.items():
-        if size > 1:
-            raise InputError(
-                f"--{kind}-parallel-size is {size}, but lab does not split a model between processes. "
-                "Leave it out; one engine uses every core, and --data-parallel-size adds replicas."
-            )
     if device not in ("cpu", "auto"):
         raise InputError(f"--device is {device!r}, but lab runs only on CPUs. Use cpu, or leave it out.")
     if enable_reasoning and not reasoning_parser:
@@ -102,7 +88,7 @@ def serve(
         served_model_name or model, api_key, reasoning_parser, tool_call_parser, limits, log_requests
     )
     options = Options.from_keywords(engine_flags, model)
-    on_ray = _wants_ray(distributed_executor_backend, data_parallel_size)
+    on_ray = _wants_ray_serve(options, data_parallel_size)
 
     from lab.engine.engine import Engine
     from lab.server.run import EngineServer, listen

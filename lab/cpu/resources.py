@@ -76,10 +76,10 @@ def one_for_each_core(cpus: set[int]) -> tuple[int, ...]:
     return tuple(cores.values())
 
 
-def _bound_threads(text: str) -> Threads:
-    """vLLM's syntax: `0-3,8`. It puts `|` between the lists of several ranks, and we are the first."""
+def _bound_threads(text: str, rank: int) -> Threads:
+    """vLLM's syntax: `0-3,8`. It puts `|` between the lists of a machine's ranks."""
     parts = [
-        re.fullmatch(r" *([0-9]{1,5})(?:-([0-9]{1,5}))? *", part) for part in text.split("|")[0].split(",")
+        re.fullmatch(r" *([0-9]{1,5})(?:-([0-9]{1,5}))? *", part) for part in text.split("|")[rank].split(",")
     ]
     ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
     if len(ranges) < len(parts) or not all(ranges):
@@ -96,11 +96,11 @@ def _bound_threads(text: str) -> Threads:
     return Threads(len(cpus), f"set by {BIND}", cpus, notes)
 
 
-def choose_threads() -> Threads:
-    """One thread for each physical core, or fewer under a limit."""
+def choose_threads(rank: int = 0) -> Threads:
+    """One thread for each physical core, or fewer under a limit. `rank` picks one of BIND's lists."""
     bind = os.environ.get(BIND) or "auto"
     if bind not in ("auto", "all", "nobind"):
-        threads = _bound_threads(bind)
+        threads = _bound_threads(bind, rank)
     elif asked := os.environ.get("LAB_THREADS"):
         if not asked.isdecimal() or not 1 <= int(asked) <= 1024:
             raise InputError(f"LAB_THREADS is {asked!r}. Set it to a number from 1 to 1024, or unset it.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lab.cpu.resources import Threads
 from lab.engine.dtypes import DtypeChoice, canonical, choose_dtype
-from lab.engine.memory import GIB, Companion, fit
+from lab.engine.memory import GIB, Allowance, Companion, fit
 from lab.engine.options import STEP_TOKENS, Options
 from lab.errors import InputError
 from lab.kernels.abi import BLOCK
@@ -59,21 +59,28 @@ def resolve(
     library: Library,
     threads: Threads,
     companion: Companion | None = None,
+    allowances: tuple[Allowance, ...] = (),
 ) -> Config:
+    """A split model has an allowance for each rank. Every rank gets the cache that the tightest can hold."""
     dtype = choose_dtype(canonical(options.dtype), checkpoint.dtype, library)
     chunked = options.enable_chunked_prefill
     quantization = checkpoint.quantization or options.quantization
-    room = fit(
-        checkpoint,
-        dtype.chosen,
-        quantization,
-        options.max_model_len,
-        chunked,
-        options.max_num_batched_tokens,
-        options.max_num_seqs,
-        threads.count,
-        companion=companion,
-    )
+    rooms = [
+        fit(
+            checkpoint,
+            dtype.chosen,
+            quantization,
+            options.max_model_len,
+            chunked,
+            options.max_num_batched_tokens,
+            options.max_num_seqs,
+            threads.count,
+            companion,
+            allowance,
+        )
+        for allowance in allowances or [None]
+    ]
+    room = min(rooms, key=lambda room: room.context)
 
     tokens = options.max_num_batched_tokens or max(STEP_TOKENS, 0 if chunked else room.context)
     if not chunked and tokens < room.context:
@@ -82,7 +89,8 @@ def resolve(
             f"and the context {room.context:,}. Raise the first, or lower max_model_len."
         )
     sequences = min(options.max_num_seqs, tokens)
-    blocks = min(room.blocks, sequences * math.ceil(room.context / BLOCK))  # More could never be in use.
+    most_in_use = options.pipeline_parallel_size * sequences * math.ceil(room.context / BLOCK)
+    blocks = min(most_in_use, *(room.blocks for room in rooms))
     logit_rows = min(tokens, max(sequences, STEP_TOKENS))
     capacity = Capacity(tokens, logit_rows, sequences, room.context, blocks, chunked)
     return Config(

@@ -13,7 +13,7 @@ from lab.engine.cache import BlockPool
 from lab.engine.config import resolve
 from lab.engine.defaults import sampling_defaults
 from lab.engine.detokenizer import Detokenizer
-from lab.engine.executor import Executor, LocalExecutor
+from lab.engine.executor import Executor, LocalExecutor, chunk_of
 from lab.engine.grammar import Grammars
 from lab.engine.line import join_as_one_request
 from lab.engine.options import Options
@@ -24,6 +24,9 @@ from lab.engine.sequence import Sequence
 from lab.engine.speculation.loading import DraftModel, load_speculator
 from lab.engine.speculation.settings import read_speculation
 from lab.engine.speculation.speculator import GuessCounts, Speculator
+from lab.engine.split import placement
+from lab.engine.split.pipeline import Pipeline
+from lab.engine.split.ranks import Ranks
 from lab.errors import InputError
 from lab.kernels.loader import Library, load
 from lab.models.architectures import architecture_of
@@ -34,13 +37,6 @@ from lab.models.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 
-def _chunk_of(sequence: Sequence, count: int) -> Chunk:
-    """A sequence's next `count` uncomputed tokens."""
-    start, end = sequence.computed, sequence.computed + count
-    logit_rows = max(0, end - max(start, sequence.first_needing_logits))
-    return Chunk(sequence.tokens[start:end], start, sequence.blocks, logit_rows)
-
-
 class Engine:
     """Turns prompts into answers, a step at a time: schedule, execute, sample.
 
@@ -48,18 +44,29 @@ class Engine:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], options: Options, library: Library | None = None
+        self,
+        model: str | os.PathLike[str],
+        options: Options,
+        library: Library | None = None,
+        seats: list[placement.Seat] | None = None,
     ) -> None:
+        """`seats` says where the ranks of a split model go, if that has been settled already."""
         threads = choose_threads()
         checkpoint = Checkpoint(model, options.trust_remote_code, options.revision)
         architecture_of(checkpoint)  # Refuse a model before downloading its weights.
-        self.library = library or load(threads=threads)
         speculation = read_speculation(options.speculative_config)
+        if options.is_split:
+            seats = seats or placement.find_seats(checkpoint, options)[0]
+            threads = placement.threads_beside_ranks(
+                threads, has_draft=bool(speculation and speculation.model)
+            )
+        self.library = library or load(threads=threads)
         draft = None
         if speculation and speculation.model:
             draft = DraftModel(speculation, options, self.library, threads)
         companion = draft.memory if draft else None
-        self.config = config = resolve(options, checkpoint, self.library, threads, companion)
+        allowances = tuple(seat.allowance for seat in seats or ())
+        self.config = config = resolve(options, checkpoint, self.library, threads, companion, allowances)
         for line in config.lines():
             logger.info(line)
         for note in config.notes:
@@ -78,7 +85,8 @@ class Engine:
         self._seeds = None if options.seed in (None, -1) else Random(str(options.seed))
         self.grammars = Grammars(self.tokenizer, config.shape.vocabulary, self.end_tokens)
         self.sampler = PoolSampler(self.library, self.end_tokens, config.capacity.sequences)
-        self.executor: Executor = LocalExecutor(self.library, checkpoint, config)
+        self.ranks = Ranks(checkpoint, config, seats) if seats else None
+        self.executor: Executor = self.ranks or LocalExecutor(self.library, checkpoint, config)
         self.speculator: Speculator | None = None
         if speculation:
             self.speculator = load_speculator(speculation, draft, config, self.executor, self.library)
@@ -90,7 +98,8 @@ class Engine:
     @property
     def model(self) -> Model:
         """The model behind the executor, to look inside. The engine itself never does."""
-        assert isinstance(self.executor, LocalExecutor), "The model is not in this process."
+        if not isinstance(self.executor, LocalExecutor):
+            raise InputError("The model is split between other processes. To look inside, load it whole.")
         return self.executor.model
 
     @property
@@ -102,8 +111,16 @@ class Engine:
         """Forget every sequence and cached prefix. Safe after an interrupt at any point."""
         capacity = self.config.capacity
         self.scheduler = Scheduler(BlockPool(capacity.blocks, self.config.prefix_caching), capacity)
-        if self.speculator:
+        self._pipeline = None
+        if self.speculator:  # A guess follows from the step before, so its steps go one at a time.
             self.speculator.proposer.reset()
+        elif self.ranks and self.ranks.stages > 1:
+            self._pipeline = Pipeline(self.ranks, self.scheduler)
+
+    def close(self) -> None:
+        """End a split model's processes now. Otherwise they end when the engine is dropped."""
+        if self.ranks:
+            self.ranks.close()
 
     def check_token_ids(self, ids: Iterable[object], param: str) -> None:
         size = self.config.shape.vocabulary
@@ -148,22 +165,30 @@ class Engine:
 
     def step(self) -> list[Sequence]:
         """Run one batch, and return the sequences that gained tokens or finished."""
-        batch, pool = self.scheduler.schedule(), self.scheduler.pool
-        if not batch:
+        if self._pipeline:
+            planned, logits = self._pipeline.finish_a_step()
+            return self._take_in(planned, planned, logits)
+
+        planned = {sequence: chunk_of(sequence, count) for sequence, count in self.scheduler.schedule()}
+        if not planned:
             return []
-
-        planned = {sequence: _chunk_of(sequence, count) for sequence, count in batch}
-        chunks = self.speculator.with_guesses(planned, pool) if self.speculator else planned
+        chunks = self.speculator.with_guesses(planned, self.scheduler.pool) if self.speculator else planned
         logits = self.executor.execute(list(chunks.values()))
+        return self._take_in(planned, chunks, logits)
 
+    def _take_in(
+        self, planned: dict[Sequence, Chunk], chunks: dict[Sequence, Chunk], logits: sampler.Logits
+    ) -> list[Sequence]:
+        """Turn a step's logits into tokens. `chunks` is what ran: the `planned` ones, with any guesses."""
+        pool = self.scheduler.pool
         draws: list[Draw] = []
         failed = []
         first = 0  # The sequence's first row of logits.
-        for sequence, count in batch:
-            pool.advance(sequence, count)
+        for sequence, chunk in planned.items():
+            pool.advance(sequence, len(chunk.tokens))
             # The row for the last token gives the next one. Any before it are about the prompt.
             is_at_end = sequence.computed == len(sequence.tokens)
-            prompt_rows = planned[sequence].logits - (1 if is_at_end else 0)
+            prompt_rows = chunk.logits - (1 if is_at_end else 0)
             if prompt_rows and not self._score_prompt(sequence, logits[first : first + prompt_rows]):
                 failed.append(sequence)
             elif is_at_end:

@@ -15,6 +15,7 @@ from lab.models.architectures import (
     weights_in_token_tables,
 )
 from lab.models.checkpoint import Checkpoint
+from lab.models.part import Part
 from lab.models.shape import Shape
 
 GIB = 1 << 30
@@ -48,15 +49,26 @@ class Companion:
     cache_bytes_per_token: int
 
 
-def weight_bytes(checkpoint: Checkpoint, weight_format: str) -> int:
+@dataclass(frozen=True)
+class Allowance:
+    """One rank's part of a split model, and the threads and bytes that it may use on its machine."""
+
+    part: Part
+    threads: int
+    memory: int
+
+
+def weight_bytes(checkpoint: Checkpoint, weight_format: str, part: Part | None = None) -> int:
+    part = part or Part(Shape.of(checkpoint.config))
+    weights = count_weights(checkpoint, part)
     if checkpoint.quantization:
         weight_format = checkpoint.quantization
     elif checkpoint.scheme:  # It is usual to round all but the token tables. Only the weights could tell.
-        tables = weights_in_token_tables(checkpoint.config, Shape.of(checkpoint.config))
-        rounded = (count_weights(checkpoint) - tables) * BITS[checkpoint.scheme.format]
+        tables = weights_in_token_tables(checkpoint, part)
+        rounded = (weights - tables) * BITS[checkpoint.scheme.format]
         return int((rounded + tables * max(BITS[weight_format], BITS["int8"])) / 8)
-    in_int8 = count_sensitive_weights(checkpoint) if weight_format == "int4" else 0
-    bits = (count_weights(checkpoint) - in_int8) * BITS[weight_format] + in_int8 * BITS["int8"]
+    in_int8 = count_sensitive_weights(checkpoint, part) if weight_format == "int4" else 0
+    bits = (weights - in_int8) * BITS[weight_format] + in_int8 * BITS["int8"]
     return int(bits / 8)
 
 
@@ -103,15 +115,20 @@ def fit(
     sequences: int = 1,
     threads: int = 1,
     companion: Companion | None = None,
+    allowance: Allowance | None = None,
 ) -> Fit:
+    """For the whole model in this process, or with an `allowance`, for one rank wherever it is."""
     shape, notes = Shape.of(checkpoint.config), []
+    allowance = allowance or Allowance(Part(shape), threads, free_memory())
+    part, threads, free = allowance.part, allowance.threads, allowance.memory
+    weights = weight_bytes(checkpoint, quantization or dtype, part)
     wanted = max_model_len or shape.context
     if wanted > shape.context:
         raise InputError(
             f"max_model_len is {wanted:,}, but this model's limit is {shape.context:,}. Lower it."
         )
 
-    cached = shape.cache_bytes_per_token(int(BITS[dtype]) // 8)
+    cached = part.cache_bytes_per_token(int(BITS[dtype]) // 8)
     tokens = min(step_tokens or STEP_TOKENS, sequences * wanted)
     scratch = scratch_bytes(checkpoint, tokens, min(tokens, max(sequences, STEP_TOKENS)))
     scratch += threads * thread_bytes(checkpoint)
@@ -119,8 +136,7 @@ def fit(
     # Unchunked, a step must hold a whole context, unless its size was given.
     if not chunked and not step_tokens:
         in_step += scratch_bytes(checkpoint, tokens=1, logit_rows=0)
-    free = free_memory()
-    room = free - weight_bytes(checkpoint, quantization or dtype) - scratch - WORKING_MEMORY
+    room = free - weights - scratch - WORKING_MEMORY
     name, remedy = checkpoint.name, "Use a smaller model, quantize it"
     if companion:
         room -= companion.fixed_bytes
@@ -136,7 +152,7 @@ def fit(
     default, more_room = DEFAULT_CACHE_GIB * GIB, "free some memory"
     if (addresses := free_addresses()) is not None:
         # The weights count twice, since the checkpoint's file is mapped while they are packed.
-        addresses -= weight_bytes(checkpoint, dtype) + weight_bytes(checkpoint, quantization or dtype)
+        addresses -= weight_bytes(checkpoint, dtype) + weights
         addresses -= max(SPARE_ADDRESSES, scratch + WORKING_MEMORY)
         if companion:
             addresses -= 2 * companion.fixed_bytes

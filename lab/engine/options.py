@@ -20,6 +20,7 @@ from lab.kernels.abi import QUANTIZED
 
 STEP_TOKENS = 512
 _COUNT = Range(int, 1, 1 << 24)
+_RANKS = Range(int, 1, 1024)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,15 @@ class Options:
     speculative_config: object = declare(
         None, help='Guess ahead, as JSON: {"method": "ngram"}, or {"model": A_SMALLER_ONE}.'
     )
+    tensor_parallel_size: int = declare(1, _RANKS, help="Split each layer between this many processes.")
+    pipeline_parallel_size: int = declare(1, _RANKS, help="Divide the layers between this many stages.")
+    distributed_executor_backend: str | None = declare(
+        None, help="ray, which a split model always uses. `lab serve` also runs replicas on it."
+    )
+
+    @property
+    def is_split(self) -> bool:
+        return self.tensor_parallel_size * self.pipeline_parallel_size > 1
 
     def __post_init__(self) -> None:
         read_speculation(self.speculative_config)
@@ -61,6 +71,13 @@ class Options:
                 f"generation_config is {self.generation_config!r}. Use auto or vllm.", "generation_config"
             )
         check_ranges(self)
+        # vLLM's mp is one machine's processes, and its uni is one process.
+        backends = (None, "ray", "mp") if self.is_split else (None, "ray", "mp", "uni")
+        if self.distributed_executor_backend not in backends:
+            raise InputError(
+                f"distributed_executor_backend is {self.distributed_executor_backend!r}. Use ray, or leave it out.",
+                "distributed_executor_backend",
+            )
 
     @classmethod
     def from_keywords(

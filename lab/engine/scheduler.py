@@ -4,6 +4,8 @@ There are no prefill steps and decode steps. Each sequence has some tokens that 
 yet (a whole prompt, or the one just sampled), and a step takes as many as its budget allows.
 """
 
+import math
+
 from lab.engine.cache import BlockPool
 from lab.engine.line import Line
 from lab.engine.sequence import Sequence
@@ -40,12 +42,16 @@ class Plan:
 class Scheduler:
     """Shares steps and cache blocks between sequences, in the order of their `Line`.
 
-    A `running` sequence is in the latest step. All the others are `waiting`.
+    A `running` sequence is in the latest step, or in an earlier one that is still in a pipeline.
+    All the others are `waiting`.
     """
 
     def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
         self.pool, self.capacity = pool, capacity
         self.running: list[Sequence] = []
+        self.in_flight: dict[
+            Sequence, object
+        ] = {}  # Those that wait for a step in a pipeline, and for which.
         self.preemptions = 0
         self.prefix_queries = self.prefix_hits = 0  # Prompt tokens looked for in the cache, and found.
         self._line = Line()
@@ -69,25 +75,29 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self._line.remove(sequence)
         self._queued.remove(sequence)
+        self.in_flight.pop(sequence, None)
         self._followers.difference_update([sequence, *sequence.followers])
         sequence.followers = []  # If it still had any, they compute the prompt themselves.
         if sequence in self.running:
             self.running.remove(sequence)
         self._release(sequence)
 
-    def schedule(self) -> list[tuple[Sequence, int]]:
+    def schedule(self, steps_in_flight: int = 1) -> list[tuple[Sequence, int]]:
         """The next step: each sequence in it, and how many of its tokens to compute."""
         plan = Plan(self.capacity)
+        if steps_in_flight > 1:  # Leave some for the other steps, or the stages would take turns to be idle.
+            ready = len(self._queued) - len(self._followers)
+            plan.seats_left = min(plan.seats_left, max(1, math.ceil(ready / steps_in_flight)))
         for sequence in self._line:
             if not plan.has_room:
                 break
-            if sequence in self._followers:
+            if sequence in self._followers or sequence in self.in_flight:
                 continue
             place = self._continue if sequence in self._holders else self._admit
             if not place(sequence, plan):
                 break  # Nobody overtakes it, or a long prompt could wait for ever.
             plan.add(sequence)
-        self.running = [sequence for sequence, _ in plan.batch]
+        self.running = [*self.in_flight, *(sequence for sequence, _ in plan.batch)]
         return plan.batch
 
     def share_prompt(self, leader: Sequence) -> list[Sequence]:
@@ -127,7 +137,7 @@ class Scheduler:
         if not self.capacity.chunked and uncomputed > plan.tokens_left:
             return False
         while not self.pool.grow(sequence, len(sequence.tokens)):
-            behind = self._holders - {sequence} - {planned for planned, _ in plan.batch}
+            behind = self._holders - {sequence, *self.in_flight} - {planned for planned, _ in plan.batch}
             if not behind:
                 return False
             self._release([other for other in self._line if other in behind][-1])

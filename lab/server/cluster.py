@@ -13,8 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lab.cpu.resources import free_memory
 from lab.engine.options import Options
+from lab.engine.split.placement import find_seats
+from lab.engine.split.ray_cluster import CPU_WAIT_SECONDS, connect, free_memory_by_node
 from lab.errors import LabError
 from lab.kernels.loader import build_fastest
 from lab.models.architectures import architecture_of
@@ -25,37 +26,14 @@ from lab.server.run import Server
 from lab.server.settings import Settings
 
 logger = logging.getLogger(__name__)
-CPU_WAIT_SECONDS = 10  # Ray takes a moment to learn that an actor has ended.
 _STARTED_BY_LAB = "lab-started-serve"  # A key in the cluster's own store.
-
-# Ray reads these when it is imported.
-_PRIVATE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this holds Ray to loopback on any system.
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-}
 
 
 @contextmanager
-def _connected(address: str | None) -> Iterator[None]:
-    if not address:
-        os.environ.update(_PRIVATE)
+def _connected() -> Iterator[None]:
+    connect()
     import ray
 
-    local = {"include_dashboard": False, "num_gpus": 0, "object_store_memory": 128 << 20}
-    settings: dict[str, Any] = {} if address else local
-    if address and (target := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address)):
-        try:  # Ray itself would keep trying for minutes.
-            socket.create_connection((target[1], int(target[2])), timeout=10).close()
-        except (OSError, OverflowError):
-            raise LabError(
-                f"No Ray cluster answers at {address}. Correct RAY_ADDRESS, or unset it."
-            ) from None
-    try:
-        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **settings)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise LabError(f"Cannot reach or start Ray ({cause}). Check RAY_ADDRESS.") from None
     try:
         yield
     finally:
@@ -78,24 +56,6 @@ def _check_cpus_are_free(count: int, each: float, neighbours: int) -> None:
                 "hold the rest. Stop those (`ray status` shows what is held), or add a node."
             )
         time.sleep(0.5)
-
-
-def _free_memory_by_node(nodes: list[str]) -> dict[str, int]:
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    measure = ray.remote(free_memory)
-    asked = [
-        measure.options(
-            num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-        ).remote()
-        for node in nodes
-    ]
-    try:
-        return dict(zip(nodes, ray.get(asked), strict=True))
-    except ray.exceptions.RayError as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise LabError(f"A replica could not start: {cause}. Is the same lab on every node?") from None
 
 
 def _controller_id() -> bytes:
@@ -143,8 +103,12 @@ def _deployed(model: str, options: Options, settings: Settings, count: int) -> I
     neighbours = math.ceil(count / len(cpus))
     share = min(cpus) / neighbours
     reserved = math.floor(share) or math.floor(share * 100) / 100
+    seats = None
+    if options.is_split:  # All at once, or each replica would choose the same cores. Its ranks hold the CPUs.
+        seats = find_seats(Checkpoint(model, options.trust_remote_code, options.revision), options, count)
+        reserved = 0
     _check_cpus_are_free(count, reserved, neighbours)
-    free_by_node = _free_memory_by_node([node["NodeID"] for node in nodes])
+    free_by_node = free_memory_by_node([node["NodeID"] for node in nodes])
     limits = settings.limits
     deployment = serve.deployment(
         name="replica",
@@ -161,7 +125,7 @@ def _deployed(model: str, options: Options, settings: Settings, count: int) -> I
     )(Replica)
     shared = {name: os.environ[name] for name in ["VLLM_CPU_KVCACHE_SPACE"] if name in os.environ}
     application = deployment.bind(
-        model, options, replace(settings, api_key=None), neighbours, shared, free_by_node
+        model, options, replace(settings, api_key=None), neighbours, shared, free_by_node, seats
     )
     name = f"lab-{uuid.uuid4().hex[:8]}"
     logger.info("Starting %d replicas, as the Ray Serve application %s", count, name)
@@ -190,7 +154,7 @@ def serve_replicas(
         build_fastest()
 
     with (
-        _connected(address),
+        _connected(),
         _serve_running(bool(address)),
         _deployed(model, options, settings, count) as handle,
     ):

@@ -11,6 +11,7 @@ from starlette.types import Message
 from lab.cpu.resources import BIND, choose_threads, free_memory, keep_to_memory_share
 from lab.engine.engine import Engine
 from lab.engine.options import Options
+from lab.engine.split.placement import Seat
 from lab.server.app import create_app
 from lab.server.settings import Settings
 from lab.server.worker import Worker
@@ -30,7 +31,7 @@ def _keep_to_loopback() -> None:
 
 
 class Replica:
-    """One of several copies of the server, each with a whole model of its own."""
+    """One of several copies of the server, each with a model of its own."""
 
     def __init__(
         self,
@@ -40,12 +41,15 @@ class Replica:
         neighbours: int,
         environment: Mapping[str, str],
         free_by_node: Mapping[str, int],
+        seats: list[list[Seat]] | None = None,
     ) -> None:
         """`neighbours` is how many replicas may share this node's cores and memory, this one included.
 
         `free_by_node` is the memory that each node had before any of them began to load.
+        If the model is split, `seats` has the places of each replica's ranks.
         """
         import ray
+        from ray import serve
 
         node = ray.get_runtime_context().get_node_id()
         keep_to_memory_share(free_by_node.get(node, free_memory()) // neighbours)
@@ -54,7 +58,9 @@ class Replica:
         if neighbours > 1 and "LAB_THREADS" not in os.environ:
             os.environ["LAB_THREADS"] = str(max(1, choose_threads().count // neighbours))
             os.environ.pop(BIND, None)  # They would all pin themselves to the same CPUs.
-        self.worker = Worker(Engine(model, options), settings=settings)
+        # Serve numbers its replicas from 0, and gives a dead one's number to its successor.
+        own_seats = seats[serve.get_replica_context().rank.rank] if seats else None
+        self.worker = Worker(Engine(model, options, seats=own_seats), settings=settings)
         self.app = create_app(self.worker, settings)
         self._requests: set[asyncio.Future[None]] = set()
 
@@ -64,8 +70,9 @@ class Replica:
             raise RuntimeError(self.worker.failure)
 
     async def describe(self) -> tuple[str, list[str]]:
-        config = self.worker.engine.config
-        return f"{os.uname().nodename}:{os.getpid()}", [*config.lines(), *config.notes]
+        engine = self.worker.engine
+        ranks = map(str, engine.ranks.reports if engine.ranks else ())
+        return f"{os.uname().nodename}:{os.getpid()}", [*engine.config.lines(), *engine.config.notes, *ranks]
 
     async def metrics(self) -> tuple[str, str]:
         name, _ = await self.describe()

@@ -80,5 +80,6 @@ class EngineServer(Server):
             super().run()
         finally:
             self.worker.stop()
+            self.worker.engine.close()
         if self.worker.failure:
             raise LabError(f"The server stopped because its engine died of {self.worker.failure}")

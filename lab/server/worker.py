@@ -13,6 +13,7 @@ from functools import partial
 from lab.engine.engine import Engine
 from lab.engine.line import join_as_one_request
 from lab.engine.sequence import Sequence
+from lab.errors import RankError
 from lab.server.errors import ApiError
 from lab.server.metrics import Metrics
 from lab.server.settings import Settings
@@ -87,17 +88,20 @@ class Worker:
         self.engine, self.on_death, self.metrics = engine, on_death, Metrics(engine, settings.name)
         self.longest_queue = settings.limits.queued_answers
         self.failure: str | None = None
+        self._error = partial(ApiError, 500)  # What requests get, once there is a failure.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._live: dict[Sequence, _Progress] = {}
         self._paused: set[Job] = set()  # Their sequences are out of the scheduler, and hold no blocks.
         self._lock = threading.Lock()  # For `_live` and `failure`.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
+        if engine.ranks:  # A rank can die while there is no step to notice it.
+            engine.ranks.when_lost(partial(self._commands.put, engine.ranks.check))
 
     def submit(self, job: Job) -> None:
         with self._lock:
             if self.failure:
-                raise ApiError(500, self.failure)
+                raise self._error(self.failure)
             if len(job.sequences) > self.longest_queue:
                 raise ApiError(400, f"This server's queue holds {self.longest_queue} answers. Ask for fewer.")
             if len(self._live) + len(job.sequences) > self.longest_queue:
@@ -147,11 +151,14 @@ class Worker:
                     command()
                 self._step()
         except Exception as error:
-            logger.exception("The engine died, so the server is stopping.")
+            is_a_lost_rank = isinstance(error, RankError)  # Not a bug here, so a traceback would not help.
+            logger.error("The engine died, so the server is stopping.", exc_info=not is_a_lost_rank)
             with self._lock:
+                if is_a_lost_rank:
+                    self._error = partial(ApiError, 503, code="rank_died")
                 self.failure = f"{type(error).__name__}: {error}"
                 for job in {progress.job for progress in self._live.values()}:
-                    job.post(ApiError(500, self.failure))
+                    job.post(self._error(self.failure))
             self.on_death()
 
     def _step(self) -> None:

@@ -69,7 +69,8 @@ def test_flags_as_vllm_spells_them(received, flags, expected):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ("-tp 2", "--tensor-parallel-size is 2"),
+        ("-tp 0", "tensor_parallel_size must be a whole number from 1"),
+        ("--distributed-executor-backend spark", "distributed_executor_backend is 'spark'"),
         ("--kv-cache-dtype fp8", "kv_cache_dtype is 'fp8'"),
         ("--enable-lora", "enable_lora"),
         ("--max-model-len 1.5K", "'1.5K' is not a count"),

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import LLAMA3_ROPE, edit_json, fetch, lab, lab_serve, save_tiny_model, send
+from tests.support import LLAMA3_ROPE, edit_json, fetch, lab_serve, save_tiny_model, send
 
 
 @pytest.fixture(scope="module")
@@ -83,12 +83,8 @@ def test_deepseek_r1_with_a_cache_larger_than_memory(tmp_path):
 
 
 def test_llama_3_1_without_the_parallel_flags(tmp_path):
+    """tests/split/ray_cases.py runs it with them."""
     save_tiny_model(tmp_path, "llama", "bfloat16", rope_parameters=LLAMA3_ROPE, eos_token_id=[256, 257, 258])
-    flags = "--tensor-parallel-size=4 --pipeline-parallel-size=1 --distributed-executor-backend=ray --dtype=bfloat16"
-    refused = lab("serve", tmp_path, *flags.split())
-    assert (refused.returncode, len(refused.stderr.splitlines())) == (1, 1)
-    assert "--tensor-parallel-size is 4" in refused.stderr
-
     own = "--no-enable-chunked-prefill --max-num-seqs 2 --max-num-batched-tokens 256"
     with lab_serve(tmp_path, "--dtype=bfloat16", *own.split()) as server:
         answers_the_reporters_requests(server)

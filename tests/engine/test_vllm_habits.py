@@ -157,7 +157,8 @@ def test_arguments_that_mean_nothing_here_change_nothing(tiny, tiny_llm):
 @pytest.mark.parametrize(
     "option",
     [
-        {"tensor_parallel_size": 2},
+        {"distributed_executor_backend": "uni", "tensor_parallel_size": 2},
+        {"pipeline_parallel_size": 0},
         {"kv_cache_dtype": "fp8"},
         {"tokenizer": "another/model"},
         {"enable_lora": True},

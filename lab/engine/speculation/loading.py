@@ -28,7 +28,9 @@ class DraftModel:
         architecture_of(self.checkpoint)
         # Its guesses are of no use unless they are right, and a small model suffers most from int4.
         quantization = asked.quantization or ("int8" if options.quantization else None)
-        its_options = replace(options, quantization=quantization, max_model_len=None)
+        its_options = replace(
+            options, quantization=quantization, max_model_len=None, pipeline_parallel_size=1
+        )
         # It takes a long prompt in chunks whatever the real model does.
         self.config = resolve(
             replace(its_options, enable_chunked_prefill=True), self.checkpoint, library, threads

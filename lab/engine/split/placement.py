@@ -1,0 +1,153 @@
+"""Decides which machine each rank runs on.
+
+The ranks of a stage add up their results twice in every layer, so they are kept on one machine where they
+fit. Stages exchange one result in a whole step, so they are spread over as many machines as there are.
+"""
+
+import os
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from lab.cpu.resources import BIND, Threads, free_memory
+from lab.engine.memory import GIB, Allowance
+from lab.engine.options import Options
+from lab.engine.split import ray_cluster
+from lab.engine.split.sizes import machines_needed, rank_bytes
+from lab.errors import LabError
+from lab.models.checkpoint import Checkpoint
+from lab.models.part import Part, parts_of, tensor_sizes
+from lab.models.shape import Shape
+
+
+@dataclass(frozen=True)
+class Node:
+    """A machine of the cluster, and what it has free."""
+
+    id: str
+    cpus: int
+    memory: int
+    is_private: bool = False  # Then nothing else needs its CPUs, and ranks may outnumber them.
+
+    def room(self, rank_bytes: int) -> int:
+        by_memory = self.memory // rank_bytes
+        return by_memory if self.is_private else min(by_memory, self.cpus)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place. It is number `index` of the `neighbours` on its node, which share it equally."""
+
+    part: Part
+    node: Node
+    index: int
+    neighbours: int
+    environment: dict[str, str]  # The user's settings for threads, which other machines do not have.
+
+    @property
+    def reserved_cpus(self) -> int:
+        return 0 if self.node.is_private else self.node.cpus // self.neighbours
+
+    @property
+    def allowance(self) -> Allowance:
+        threads = max(1, self.node.cpus // self.neighbours)
+        return Allowance(self.part, threads, self.node.memory // self.neighbours)
+
+
+def arrange(room: dict[Node, int], ranks: int, stages: int) -> list[Node]:
+    """A node for each rank, stage by stage. The nodes have room for all of them."""
+    taken: Counter[Node] = Counter()
+    homes = []
+    for _ in range(stages):
+        if roomy := [node for node in room if room[node] - taken[node] >= ranks]:
+            home = [min(roomy, key=lambda node: (taken[node], -room[node]))] * ranks
+        else:  # As few machines as can be.
+            emptiest_first = sorted(room, key=lambda node: taken[node] - room[node])
+            home = [node for node in emptiest_first for _ in range(room[node] - taken[node])][:ranks]
+        taken.update(home)
+        homes.append(home)
+    # Stages that share a machine follow one another, so that a step crosses the network less often.
+    homes.sort(key=lambda home: list(room).index(home[0]))
+    return [node for home in homes for node in home]
+
+
+def _refusal(checkpoint: Checkpoint, options: Options, nodes: list[Node], replicas: int) -> LabError:
+    shape = Shape.of(checkpoint.config)
+
+    def room_for(ranks: int, stages: int) -> int:
+        needed = rank_bytes(checkpoint, options, parts_of(shape, ranks, stages))
+        return sum(node.room(needed) for node in nodes)
+
+    ranks, stages = options.tensor_parallel_size, options.pipeline_parallel_size
+    fitting = []
+    for tensor in tensor_sizes(shape):
+        fits = [n for n in range(1, shape.layers + 1) if room_for(tensor, n) >= tensor * n * replicas]
+        if fits:
+            fitting.append(f"{tensor} by {min(fits, key=lambda n: abs(tensor * n - ranks * stages))}")
+    if fitting:
+        advice = f"These sizes, tensor by pipeline, would fit: {', '.join(fitting)}. Or add nodes."
+    elif machines := machines_needed(checkpoint, options, max((node.memory for node in nodes), default=0)):
+        advice = (
+            f"No size fits. With pipeline_parallel_size {machines}, {machines * replicas} like the largest "
+            "would hold it, each with a CPU free."
+        )
+    else:
+        advice = "No size fits. Use machines with more memory, or quantize the model."
+    needed = rank_bytes(checkpoint, options, parts_of(shape, ranks, stages))
+    return LabError(
+        f"{checkpoint.name} needs {ranks * stages * replicas} ranks, each with a CPU and {needed / GIB:.1f} GiB, "
+        f"and Ray has room for {room_for(ranks, stages)} on {len(nodes)} node{'' if len(nodes) == 1 else 's'}. "
+        f"{advice}"
+    )
+
+
+def seats_on(nodes: list[Node], checkpoint: Checkpoint, options: Options, replicas: int) -> list[list[Seat]]:
+    """Each replica's seats, in the order of its parts."""
+    ranks, stages = options.tensor_parallel_size, options.pipeline_parallel_size
+    parts = parts_of(Shape.of(checkpoint.config), ranks, stages)
+    needed = rank_bytes(checkpoint, options, parts)
+    room = {node: node.room(needed) for node in nodes}
+    if sum(room.values()) < len(parts) * replicas:
+        raise _refusal(checkpoint, options, nodes, replicas)
+    homes = arrange(room, ranks, stages * replicas)
+    environment = {name: os.environ[name] for name in ("LAB_THREADS", BIND) if name in os.environ}
+    seats = [
+        Seat(part, node, homes[:place].count(node), homes.count(node), environment)
+        for place, (part, node) in enumerate(zip(parts * replicas, homes, strict=True))
+    ]
+    return [seats[first : first + len(parts)] for first in range(0, len(seats), len(parts))]
+
+
+def _nodes(cpus_wanted: int) -> list[Node]:
+    import ray
+    from ray._private.state import available_resources_per_node
+
+    totals = {
+        n["NodeID"]: n["Resources"]["CPU"] for n in ray.nodes() if n["Alive"] and "CPU" in n["Resources"]
+    }
+    if ray_cluster.is_private():
+        return [Node(node, int(cpus), free_memory(), is_private=True) for node, cpus in totals.items()]
+    memory = ray_cluster.free_memory_by_node(list(totals))
+    deadline = time.monotonic() + ray_cluster.CPU_WAIT_SECONDS
+    while True:
+        free = {node: int(available_resources_per_node().get(node, {}).get("CPU", 0)) for node in totals}
+        may_come_free = sum(free.values()) < cpus_wanted <= sum(totals.values())
+        if not may_come_free or time.monotonic() > deadline:
+            return [Node(node, free[node], memory[node]) for node in totals]
+        time.sleep(0.5)
+
+
+def find_seats(checkpoint: Checkpoint, options: Options, replicas: int = 1) -> list[list[Seat]]:
+    """On the cluster as it is now. What the model itself rules out is refused before Ray is needed."""
+    parts = parts_of(
+        Shape.of(checkpoint.config), options.tensor_parallel_size, options.pipeline_parallel_size
+    )
+    ray_cluster.connect()
+    return seats_on(_nodes(len(parts) * replicas), checkpoint, options, replicas)
+
+
+def threads_beside_ranks(threads: Threads, has_draft: bool) -> Threads:
+    """The engine's own, which are not pinned: the ranks have the cores."""
+    if has_draft:
+        return Threads(threads.count, "for the draft model, while the ranks wait")
+    return Threads(max(1, threads.count // 8), "for sampling; the ranks have their own")

@@ -1,0 +1,89 @@
+"""Reaches the Ray cluster in RAY_ADDRESS, or starts a private one, and asks what its nodes have free."""
+
+import logging
+import os
+import re
+import socket
+from importlib.util import find_spec
+from typing import Any
+
+from lab.cpu.resources import free_memory
+from lab.errors import InputError, LabError
+
+CPU_WAIT_SECONDS = 10  # Ray takes a moment to learn that an actor has ended.
+_PRIVATE_NODE = "lab-private"  # A resource that marks the node of a Ray that we started.
+
+# Ray reads these when it is imported.
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this holds Ray to loopback on any system.
+    "RAY_worker_niceness": "0",  # By default, any other busy program would starve an engine.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+
+
+def _knock(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if target := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address):
+        try:
+            socket.create_connection((target[1], int(target[2])), timeout=10).close()
+        except (OSError, OverflowError):
+            raise LabError(
+                f"No Ray cluster answers at {address}. Correct RAY_ADDRESS, or unset it."
+            ) from None
+
+
+def connect() -> None:
+    """If the program has called `ray.init` itself, that is the cluster."""
+    if not find_spec("ray"):
+        raise InputError(
+            "A split model needs Ray, which is not installed. In the project's folder: pip install '.[ray]'. "
+            "Or leave tensor_parallel_size and pipeline_parallel_size at 1."
+        )
+    import ray
+
+    if ray.is_initialized():
+        return
+    settings: dict[str, Any] = {}
+    if address := os.environ.get("RAY_ADDRESS"):
+        _knock(address)
+    else:
+        os.environ.update(_PRIVATE)  # For the processes that Ray starts. This one has read them already.
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+        settings = {"include_dashboard": False, "num_gpus": 0, "resources": {_PRIVATE_NODE: 1}}
+        settings["object_store_memory"] = 256 << 20  # Logits pass through it.
+    try:
+        ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **settings)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise LabError(f"Cannot reach or start Ray ({cause}). Check RAY_ADDRESS.") from None
+
+
+def is_private() -> bool:
+    import ray
+
+    return any(_PRIVATE_NODE in node["Resources"] for node in ray.nodes())
+
+
+def on_node(node: str) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def last_line(error: Exception) -> str:
+    """Ray wraps an error in the traceback that it had in the other process."""
+    return str(error).strip().splitlines()[-1]
+
+
+def free_memory_by_node(nodes: list[str]) -> dict[str, int]:
+    import ray
+
+    measure = ray.remote(free_memory)
+    asked = [measure.options(num_cpus=0, scheduling_strategy=on_node(node)).remote() for node in nodes]
+    try:
+        return dict(zip(nodes, ray.get(asked), strict=True))
+    except ray.exceptions.RayError as error:
+        raise LabError(
+            f"A node could not run lab: {last_line(error)}. Is the same lab on every node?"
+        ) from None
