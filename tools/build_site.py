@@ -21,7 +21,7 @@ from lab.paths import NOTEBOOKS
 
 PROJECT = Path(__file__).resolve().parent.parent
 MANUAL = (
-    "troubleshooting setup cloud teaching commands api structured speculation server cpus performance "
+    "troubleshooting setup cloud teaching commands api structured speculation server splitting cpus performance "
     "formats architecture development"
 )
 SETTINGS = {

@@ -41,7 +41,7 @@ def test_the_command_gives_a_verdict_on_everything(tiny):
         "ports",
     ]
     assert run.returncode == (not verdict["ready"])
-    assert {choice["context"] for choice in verdict["formats"]} == {256}
+    assert {(choice["context"], choice["machines"]) for choice in verdict["formats"]} == {(256, 1)}
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,10 @@ def test_the_command_gives_a_verdict_on_everything(tiny):
         # 16 GiB, less 16,060 MB of weights, 397 MB of scratch and 256 MiB, at 128 KiB a token.
         # Each of the 64 threads takes 3.67 MB more, and 204 bytes a token.
         (16, "ok", "with a context of 1,504"),
-        (12, "warning", "Use --quantization int8"),
-        (4, "problem", "any format"),
+        (12, "warning", "Use --quantization int8. Or split it between 2 such machines"),
+        # A first stage with 5 of the 32 layers has 3.2 GB of weights, and one with 6 has 3.7.
+        (4, "problem", "--pipeline-parallel-size 7."),
+        (1, "problem", "too small for a layer"),
     ],
 )
 def test_a_model_is_sized_before_its_weights_are_downloaded(tiny, tmp_path, monkeypatch, gib, status, words):
@@ -61,6 +63,7 @@ def test_a_model_is_sized_before_its_weights_are_downloaded(tiny, tmp_path, monk
     monkeypatch.setattr(hub, "find_folder", lambda *_: tmp_path)
     monkeypatch.setattr(hub, "fetch_weights", lambda *_: pytest.fail("it fetched the weights"))
     monkeypatch.setattr(memory, "free_memory", lambda: gib << 30)
+    monkeypatch.setattr(doctor, "free_memory", lambda: gib << 30)
     monkeypatch.setenv("LAB_THREADS", "64")
     monkeypatch.setattr(doctor, "free_disk", lambda _: 1 << 40)
     verdict = doctor.examine("some/llama")

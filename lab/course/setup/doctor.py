@@ -43,6 +43,7 @@ class Choice(BaseModel):
     format: str
     weight_bytes: int
     context: int
+    machines: int = 1  # Like this one, as a pipeline, for a useful context. 0 if no number would do.
 
 
 class Verdict(BaseModel):
@@ -57,10 +58,11 @@ class Verdict(BaseModel):
             if finding.remedy:
                 lines.append(f"{'':19}{finding.remedy}")
         if self.formats:
-            lines.append(f"\n{'The model as':12}{'weights':>11}  context")
+            lines.append(f"\n{'The model as':12}{'weights':>11}  {'context here':16}machines like this")
         for choice in self.formats:
             context = f"{choice.context:,} tokens" if choice.context else "does not fit"
-            lines.append(f"{choice.format:12}{choice.weight_bytes / 1e9:8.2f} GB  {context}")
+            machines = choice.machines or "too small for a layer"
+            lines.append(f"{choice.format:12}{choice.weight_bytes / 1e9:8.2f} GB  {context:16}{machines}")
         return "\n".join([*lines, "", "Ready." if self.ready else "Not ready: see each problem above."])
 
 
@@ -136,6 +138,8 @@ def _model(name: str, choices: list[Choice], offline: bool) -> _Result:
         return "warning", f"{name} was not tried, since torch may not load under this `ulimit -v`", ""
 
     from lab.engine import memory
+    from lab.engine.options import Options
+    from lab.engine.split.sizes import machines_needed
     from lab.kernels.abi import FLOAT_DTYPES, FORMATS, QUANTIZED
     from lab.models.architectures import architecture_of
     from lab.models.checkpoint import Checkpoint
@@ -151,26 +155,30 @@ def _model(name: str, choices: list[Choice], offline: bool) -> _Result:
         return "problem", f"{name} holds no weights", "Download it again."
     dtype = stored if stored is not None and stored in FLOAT_DTYPES else "float32"
     for kind in FORMATS:
+        storage, quantization = (dtype, kind) if kind in QUANTIZED else (kind, None)
         try:
-            context = (
-                memory.fit(checkpoint, dtype, kind, threads=choose_threads().count)
-                if kind in QUANTIZED
-                else memory.fit(checkpoint, kind, threads=choose_threads().count)
-            ).context
+            context = memory.fit(checkpoint, storage, quantization, threads=choose_threads().count).context
         except memory.TooLargeError:
             context = 0
-        choices.append(
-            Choice(format=kind, weight_bytes=memory.weight_bytes(checkpoint, kind), context=context)
+        machines = machines_needed(
+            checkpoint, Options(dtype=storage, quantization=quantization), free_memory()
         )
+        weights = memory.weight_bytes(checkpoint, kind)
+        choices.append(Choice(format=kind, weight_bytes=weights, context=context, machines=machines))
 
     own, fitting = choices[FORMATS.index(dtype)], [choice for choice in choices if choice.context]
+    or_split = ""
+    if own.machines > 1:
+        or_split = (
+            f" Or split it between {own.machines} such machines: --pipeline-parallel-size {own.machines}."
+        )
     if not fitting:
         return (
             "problem",
             f"{name} does not fit in memory in any format",
             "Raise `ulimit -v`, or use a smaller model."
             if address_limit()
-            else "Use a smaller model, or a larger machine.",
+            else f"Use a smaller model, or a larger machine.{or_split}",
         )
     if not is_here and own.weight_bytes > free_disk(checkpoint.folder):
         return (
@@ -180,7 +188,7 @@ def _model(name: str, choices: list[Choice], offline: bool) -> _Result:
         )
     if not own.context:
         flag = "--quantization" if fitting[0].format in QUANTIZED else "--dtype"
-        return "warning", f"{name} does not fit in {dtype}", f"Use {flag} {fitting[0].format}."
+        return "warning", f"{name} does not fit in {dtype}", f"Use {flag} {fitting[0].format}.{or_split}"
     guess = "" if stored else " (assumed: its config names no dtype)"
     if checkpoint.scheme:
         dtype = f"{checkpoint.scheme.format}, as it was saved"
