@@ -98,6 +98,8 @@ def main() -> None:
             f"at {BANDWIDTH_GB} GB/s, {tokens / step_seconds(work[cores], cores, limited):,.1f} tokens/s",
             flush=True,
         )
+        for doubt in profiler.doubts(kind):
+            print(f"  Warning: {doubt}")
 
 
 if __name__ == "__main__":

@@ -110,8 +110,11 @@ def profile(
             tokens=profiler.tokens(kind.value),
             threads=recording.threads,
             seconds_by_op=recording.time_by_op(),
-            measured=profiler.sweep(kind.value, measured),
+            measured=profiler.sweep(
+                kind.value, measured, cores={*estimated, 2}
+            ),  # 2 is for the serial share.
             estimated=profiler.predict(kind.value, estimated, assumptions),
+            doubts=profiler.doubts(kind.value),
         )
         results.serial_share[kind.value] = profiler.serial_share(kind.value)
         print(f"\n{results.describe(kind.value)}", flush=True)

@@ -11,7 +11,7 @@ import bisect
 import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 
 import numpy as np
@@ -71,9 +71,11 @@ class Work:
 
     @classmethod
     def typical_of(cls, recordings: Sequence[Recording], bytes_read: Sequence[int]) -> "Work":
-        """Each piece's median time in one thread's recordings of like steps.
+        """The work in one thread's recordings of like steps.
 
-        A task that was interrupted once would otherwise seem to keep every other core waiting.
+        Each piece counts with its median time, or a task that was interrupted once would seem to keep every
+        other core waiting. But every real step is interrupted somewhere. So all pieces are then stretched
+        alike, until they add up to the median step, which is what a measurement reports.
         """
         ops = []
         for size, *runs in zip(bytes_read, *(recording.ops for recording in recordings), strict=True):
@@ -84,7 +86,17 @@ class Work:
             ]
             ops.append(OpWork(runs[0].name, float(np.median(alone)), loops, size))
         python = [each.seconds - sum(op.end - op.start for op in each.ops) for each in recordings]
-        return cls(float(np.median(python)), ops)
+        work = cls(float(np.median(python)), ops)
+        whole = float(np.median([each.seconds for each in recordings]))
+        return work.stretched(whole / step_seconds(work, 1, Assumptions()))
+
+    def stretched(self, factor: float) -> "Work":
+        """The same work, with every time multiplied by `factor`."""
+        ops = []
+        for op in self.ops:
+            loops = [[task * factor for task in tasks] for tasks in op.loops]
+            ops.append(replace(op, alone=op.alone * factor, loops=loops))
+        return Work(self.python * factor, ops)
 
     @property
     def serial_share(self) -> float:

@@ -9,6 +9,7 @@ from numbers import Integral
 from lab.engine.llm import LLM
 from lab.errors import InputError
 from lab.kernels.loader import NativeLibrary
+from lab.profile.noise import OtherWork, doubts_about
 from lab.profile.prediction import Assumptions, Work, step_seconds
 from lab.profile.recording import Recording, record
 from lab.profile.steps import Steps
@@ -41,6 +42,7 @@ class Profiler:
         assert isinstance(llm.engine.library, NativeLibrary), "The kernels are not in this process."
         self._engine, self._library, self._rounds = llm.engine, llm.engine.library, rounds
         self._work: dict[tuple[str, int], Work] = {}
+        self._doubts: dict[str, list[str]] = {}
 
     def tokens(self, kind: str) -> int:
         """How many tokens a step of this kind gets through."""
@@ -53,20 +55,30 @@ class Profiler:
             self._record(steps)  # The recorder finds its memory, and the threads their caches.
             return self._record(steps)
 
-    def sweep(self, kind: str, threads: Iterable[int]) -> dict[int, float]:
-        """Measured tokens a second on each number of threads, with nothing being recorded."""
+    def sweep(self, kind: str, threads: Iterable[int], cores: Iterable[int] = ()) -> dict[int, float]:
+        """Measured tokens a second on each number of threads, with nothing being recorded.
+
+        A machine's speed drifts. So to set estimates beside these, name their `cores` here: `predict` will
+        then use tasks that were timed in the same turns.
+        """
         seconds: dict[int, list[float]] = {count: [] for count in _checked(threads, "threads")}
+        recordings: dict[int, list[Recording]] = {count: [] for count in _checked(cores, "cores")}
+        others = OtherWork()
         with self._steps(kind) as steps:
-            # Taking turns lets a change in the machine's speed touch all alike.
             for _ in range(self._rounds):
-                for count in seconds:
-                    with self._library.on_threads(count):
-                        self._warm_up(steps, kind)
-                        steps.prepare()
-                        start = time.perf_counter()
-                        self._engine.step()
-                        seconds[count].append(time.perf_counter() - start)
+                if recordings:
+                    self._record_each(steps, recordings)
+                for count, times in seconds.items():
+                    times.append(self._time(steps, kind, count))
+            for count, like in recordings.items():
+                self._work[kind, count] = Work.typical_of(like, self._bytes_read(like[0], steps))
+        timings = [*seconds.values(), *([each.seconds for each in like] for like in recordings.values())]
+        self._doubts[kind] = doubts_about(timings, self._rounds, others.cores())
         return {count: steps.tokens / statistics.median(times) for count, times in seconds.items()}
+
+    def doubts(self, kind: str) -> list[str]:
+        """Reasons not to trust the latest times of this kind of step, each with its remedy."""
+        return self._doubts.get(kind, [])
 
     def serial_share(self, kind: str) -> float:
         """The share of one thread's step that no second thread can help with."""
@@ -84,15 +96,8 @@ class Profiler:
     def work(self, kind: str, cores: Iterable[int]) -> dict[int, Work]:
         """For each number of cores, the tasks that so many would get, timed on one thread."""
         counts = _checked(cores, "cores")
-        recordings: dict[int, list[Recording]] = {n: [] for n in counts if (kind, n) not in self._work}
-        if recordings:
-            with self._steps(kind) as steps, self._library.on_threads(1):
-                self._record(steps, max(recordings))
-                for _ in range(self._rounds):
-                    for count, like in recordings.items():
-                        like.append(self._record(steps, count))
-                for count, like in recordings.items():
-                    self._work[kind, count] = Work.typical_of(like, self._bytes_read(like[0], steps))
+        if missing := [count for count in counts if (kind, count) not in self._work]:
+            self.sweep(kind, threads=[], cores=missing)
         return {count: self._work[kind, count] for count in counts}
 
     @contextmanager
@@ -104,11 +109,23 @@ class Profiler:
         finally:
             self._engine.reset()
 
-    def _warm_up(self, steps: Steps, kind: str) -> None:
-        """A new pool has yet to touch its scratch memory. Beside a whole prompt, that is nothing."""
-        if kind != "prefill":
+    def _time(self, steps: Steps, kind: str, threads: int) -> float:
+        with self._library.on_threads(threads):
+            # A new pool has yet to touch its scratch memory. Beside a whole prompt, that is nothing.
+            if kind != "prefill":
+                steps.prepare()
+                self._engine.step()
             steps.prepare()
+            start = time.perf_counter()
             self._engine.step()
+            return time.perf_counter() - start
+
+    def _record_each(self, steps: Steps, recordings: dict[int, list[Recording]]) -> None:
+        """Add a step on one thread to each list, cut into tasks for that list's number of cores."""
+        with self._library.on_threads(1):
+            self._record(steps, max(recordings))  # The recorder finds its memory.
+            for count in sorted(recordings, reverse=True):  # The fewest last, next to their measurements.
+                recordings[count].append(self._record(steps, count))
 
     def _record(self, steps: Steps, planned_threads: int = 0) -> Recording:
         steps.prepare()

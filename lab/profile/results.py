@@ -14,6 +14,7 @@ class StepProfile(BaseModel):
     seconds_by_op: dict[str, float]
     measured: dict[int, float]  # Tokens a second, by threads.
     estimated: dict[int, float]  # Tokens a second, by cores.
+    doubts: list[str] = []  # Reasons not to trust them.
 
 
 class Profile(Stored):
@@ -40,4 +41,5 @@ class Profile(Stored):
         for cores, rate in step.estimated.items():
             measured = f"{step.measured[cores]:,.1f}" if cores in step.measured else "-"
             lines.append(f"  {cores:>5}{measured:>20}{rate:>21,.1f}{rate / cores / step.estimated[1]:>23.0%}")
+        lines += [f"  Warning: {doubt}" for doubt in step.doubts]
         return "\n".join(lines)

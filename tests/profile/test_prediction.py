@@ -54,14 +54,16 @@ def test_bandwidth_holds_back_each_op_by_itself():
     assert [step_seconds(work, cores, limited) for cores in (1, 8)] == [16, 3 + 1]
 
 
-def test_one_interrupted_task_does_not_count():
+def test_interruptions_slow_the_whole_step_and_no_one_task():
     def recording(first, second):
         edges = np.cumsum([2.0, first, second])
         loop = Loop(2, edges[-1], np.zeros(2, int), edges[:-1], edges[1:])
         return Recording(1, edges[-1] + 3, [OpRun("a", 1, edges[-1], [loop])])
 
-    work = Work.typical_of([recording(1, 2), recording(50, 2), recording(1, 70)], [9])
-    assert work == Work(python=4, ops=[OpWork("a", alone=1, loops=[[1, 2]], bytes_read=9)])
+    rare = Work.typical_of([recording(1, 2), recording(50, 2), recording(1, 2)], [9])
+    assert rare == Work(python=4, ops=[OpWork("a", alone=1, loops=[[1, 2]], bytes_read=9)])
+    usual = Work.typical_of([recording(1, 2), recording(9, 2), recording(1, 70)], [9])  # 8, 16 and 76 s.
+    assert usual == Work(python=8, ops=[OpWork("a", alone=2, loops=[[2, 4]], bytes_read=9)])
 
 
 @pytest.mark.parametrize("name", ["barrier_us", "barrier_us_per_core", "bandwidth_gb"])

@@ -1,7 +1,7 @@
 """Recording real steps, and the command. Nothing here depends on how long anything takes."""
 
 import json
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import pytest
 import torch
@@ -88,6 +88,17 @@ def test_one_thread_records_the_tasks_that_many_would_get(tiny_llm):
     assert planned[8] == real != planned[1]
 
 
+def test_a_sweep_takes_turns_with_the_recordings_that_predict_uses(tiny_llm, monkeypatch):
+    engine, pools = tiny_llm.engine, []
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: pools.append(engine.library.threads) or step())
+    profiler = Profiler(tiny_llm, rounds=2)
+    profiler.sweep("prefill", [3], cores=[3])
+    assert list(profiler.predict("prefill", [3])) == [3]
+    assert [threads for threads, _ in groupby(pools)] == [1, 3, 1, 3]
+    assert "Run 3 rounds or more" in profiler.doubts("prefill")[-1]
+
+
 def test_profiling_leaves_the_engine_as_it_was(tiny_llm):
     def answer():
         output = tiny_llm.generate("Hi", SamplingParams(seed=1, logprobs=1), use_tqdm=False)[0].outputs[0]
@@ -120,10 +131,12 @@ def test_pictures_describe_themselves(recording):
 def test_the_command_prints_and_saves(tiny, tmp_path):
     files = {flag: tmp_path / flag for flag in ("json", "timeline", "trace")}
     words = ["profile", "--model", str(tiny), "--threads", "2, 1", "--cores", "8", "--bandwidth-gb", "40"]
+    words += ["--rounds", "1"]
     run = CliRunner().invoke(
         app, words + [f"--{flag}={path}" for flag, path in files.items()], catch_exceptions=False
     )
     assert "memory delivers 40 GB/s" in run.stdout
+    assert run.stdout.count("Warning: One slow step") == len(KINDS)
     profile = Profile.load(files["json"])
     assert tuple(profile.serial_share) == KINDS
     for kind, step in profile.steps.items():
