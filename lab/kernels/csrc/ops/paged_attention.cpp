@@ -21,6 +21,7 @@
 // A span is 8 blocks of the cache, 256 tokens. Each span gives each query a Partial result, and
 // these are merged first to last. Spans start at fixed positions, so a query's result has the same
 // bits in any bundle, and whether one thread took its spans in turn or many took one each.
+#include <algorithm>
 #include <vector>
 
 #include "../attention.h"
@@ -66,10 +67,18 @@ bool continues(const PagedAttention& op, int64_t row) {
          op.positions.integer(row) == op.positions.integer(row - 1) + 1;
 }
 
+int64_t most_spans(const PagedAttention& op) {
+  int64_t most = 0;
+  for (int64_t row = 0; row < op.query.rows; ++row)
+    most = std::max(most, op.positions.integer(row) / kSpan + 1);
+  return most;
+}
+
 // Cuts each chunk (rows that continue one another) into bundles of up to `size` queries, and checks
 // their blocks.
 Plan make_plan(const PagedAttention& op, int64_t kv_heads, int64_t sharing, int64_t size) {
-  Plan plan{kv_heads, sharing, {}, 0};
+  Plan plan{kv_heads, sharing, {}, most_spans(op)};
+  plan.bundles.reserve(op.query.rows * ceil_div(sharing, size));  // Other threads are waiting.
   for (int64_t start = 0, end; start < op.query.rows; start = end) {
     end = start + 1;
     while (end < op.query.rows && continues(op, end)) ++end;
@@ -79,7 +88,6 @@ Plan make_plan(const PagedAttention& op, int64_t kv_heads, int64_t sharing, int6
     for (int64_t i = 0; i < ceil_div(tokens, kBlock); ++i)
       require(0 <= table[i] && table[i] < op.key_cache.rows, "blocks that are in the cache");
 
-    if (ceil_div(tokens, kSpan) > plan.most_spans) plan.most_spans = ceil_div(tokens, kSpan);
     for (int64_t first = start * sharing; first < end * sharing; first += size)
       plan.bundles.push_back({first, smaller(size, end * sharing - first)});
   }
@@ -211,11 +219,9 @@ void paged_attention_impl(const PagedAttention& op, Pool& pool) {
   require_indices(op.owners, rows, op.block_tables.rows);
   require_indices(op.positions, rows, op.block_tables.columns * kBlock);
 
-  Plan plan = make_plan(op, kv_heads, sharing, kBundle);
-  // A bundle saves reading the cache twice, which is no gain while there is an idle thread to do
-  // it.
-  if (rows * sharing * kv_heads * plan.most_spans <= pool.threads())
-    plan = make_plan(op, kv_heads, sharing, /*size=*/1);
+  // A bundle saves reading the cache twice, which is no gain while an idle thread could do it.
+  const bool has_idle_threads = rows * sharing * kv_heads * most_spans(op) <= pool.threads();
+  const Plan plan = make_plan(op, kv_heads, sharing, has_idle_threads ? 1 : kBundle);
   if (plan.most_spans == 1 || plan.tasks() >= kEnoughTasksPerThread * pool.threads()) {
     share_out_tasks<T>(op, plan, pool);
   } else {
