@@ -37,11 +37,11 @@ struct Pool::State {
   // Each thread has its own share of a loop, on its own cache line. So 64 threads do not queue at
   // one counter, and a thread meets the same weights in every step: those that it packed, which
   // Linux placed on its NUMA node.
-  struct alignas(64) Share {
+  struct alignas(64) Progress {
     std::atomic<int64_t> unclaimed{0};
     int64_t end = 0;
   };
-  std::vector<Share> shares;
+  std::vector<Progress> shares;
 
   // The loop in hand. A thread reads it only while it holds a task, when it cannot change.
   Call call = nullptr;
@@ -65,7 +65,7 @@ struct Pool::State {
   // short, so that there are few of them and yet all threads finish together.
   void work(int thread) {
     for (size_t i = 0; i < shares.size(); ++i) {
-      Share& share = shares[(thread + i) % shares.size()];
+      Progress& share = shares[(thread + i) % shares.size()];
       int64_t done = 0;
       for (int64_t left = share.unclaimed.load(); left > 0;) {
         const int64_t count = ceil_div(left, 4);
@@ -130,10 +130,10 @@ void Pool::share_out(int64_t tasks, const void* context, Call call) {
   state.unfinished = tasks;
   const int threads = state.shares.size();
   for (int thread = 0; thread < threads; ++thread) {
-    State::Share& share = state.shares[thread];
-    const int64_t first = ceil_div(tasks * thread, threads);
-    const int64_t end = share.end = ceil_div(tasks * (thread + 1), threads);
-    share.unclaimed.store(end - first, std::memory_order_release);  // This publishes the loop.
+    const auto [first, count] = share(thread, threads, tasks);
+    State::Progress& progress = state.shares[thread];
+    progress.end = first + count;
+    progress.unclaimed.store(count, std::memory_order_release);  // This publishes the loop.
   }
   std::atomic_thread_fence(
       std::memory_order_seq_cst);  // A worker sees its share, or we see it asleep.

@@ -23,6 +23,18 @@ class Pool {
   // How many threads an op should cut its work for. A task's `thread` is always below this.
   int threads() const { return threads_; }
 
+  // The tasks of a loop that one thread works through in order, unless another comes to help.
+  struct Share {
+    int64_t first, count;
+  };
+  static Share share(int64_t thread, int64_t threads, int64_t tasks) {
+    const int64_t first = ceil_div(tasks * thread, threads);
+    return {first, ceil_div(tasks * (thread + 1), threads) - first};
+  }
+  Share share_with(int64_t task, int64_t tasks) const {
+    return share(task * threads_ / tasks, threads_, tasks);
+  }
+
   // Calls body(task, thread) for each task below `tasks`, and returns when all are done. Which
   // thread gets a task varies, so no sum may span tasks. The body must not throw.
   template <class Body>

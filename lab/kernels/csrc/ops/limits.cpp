@@ -55,18 +55,22 @@ void multiply_peak_impl(const MultiplyPeak& op, Pool& pool) {
   });
 }
 
-// Sums one vector from each cache line of each row, which makes memory deliver the whole row.
+// Sums one vector from each cache line of each row, which makes memory deliver the whole row. It
+// reads as decode does: in one stream, or in several (prefetch.h).
 void read_peak_impl(const ReadPeak& op, Pool& pool) {
   require(!op.x.packed && op.x.columns % 128 == 0, "rows of a multiple of 128 values");
   require(op.out.is(DType::Float, op.x.rows, 1), "one float32 sum for each row");
 
   pool.for_each(op.x.rows, [&](int64_t row, int) {
-    const float* line = op.x.row<float>(row);
-    Prefetcher ahead = Prefetcher::through(line);
+    const int streams = prefers_streams() && op.x.columns % (128 * kStreams) == 0 ? kStreams : 1;
+    const int64_t length = op.x.columns / streams;
     Vec sums[8] = {};
-    for (int64_t i = 0; i < op.x.columns; i += 128) {
-      ahead.advance<512>();
-      LAB_UNROLL for (Vec& sum : sums) sum += load(line), line += 16;
+    for (int64_t i = 0; i < length; i += 128) {
+      for (int s = 0; s < streams; ++s) {
+        const float* line = op.x.row<float>(row) + s * length + i;
+        (streams > 1 ? Prefetcher::among_streams(line) : Prefetcher::through(line)).advance<512>();
+        LAB_UNROLL for (Vec& sum : sums) sum += load(line), line += 16;
+      }
     }
     Vec total{};
     for (Vec sum : sums) total += sum;
