@@ -1,7 +1,7 @@
 """Recording real steps, and the command. Nothing here depends on how long anything takes."""
 
 import json
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 
 import pytest
 import torch
@@ -77,6 +77,17 @@ def test_however_a_matmul_is_cut_it_has_the_same_bits(ops, name):
         assert all(torch.equal(result, row_by_row) for result in results)
     assert tasks == sorted(tasks)
     assert tasks[-1] > 2 * tasks[0]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_however_decode_is_shared_out_it_has_the_same_bits(ops, name):
+    torch.manual_seed(0)
+    weight, x = torch.randn(200, 100), torch.randn(3, 100)
+    packed = ops.pack(weight, name) if name in QUANTIZED else ops.pack(weight.to(getattr(torch, name)))
+    in_a_batch, results = ops.matmul(x, packed), []
+    for rows, planned in product((1, 2), (1, 2, 3, 64)):  # Shares of unequal length, and empty ones.
+        record(ops.library, lambda rows=rows: results.append(ops.matmul(x[:rows], packed)), planned)
+        assert torch.equal(results[-1], in_a_batch[:rows])
 
 
 def test_one_thread_records_the_tasks_that_many_would_get(tiny_llm):
