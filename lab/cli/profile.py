@@ -45,7 +45,9 @@ def profile(
         typer.Option(metavar="LIST", help="Numbers of threads to measure. Default: 1,2,4 and so on, to all."),
     ] = None,
     cores: Annotated[str, typer.Option(metavar="LIST", help="More numbers of cores, to estimate.")] = "8,64",
-    rounds: Annotated[int, typer.Option(min=1, help="Timed steps for each figure.")] = 3,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Rounds for each figure: one prefill, or four shorter steps.")
+    ] = 3,
     barrier_us: Annotated[
         float | None, typer.Option(help="Assume that a parallel loop costs so many microseconds. Default: 1.")
     ] = None,

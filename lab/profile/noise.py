@@ -9,7 +9,7 @@ import psutil
 from lab.cpu.resources import allowed_cpus
 
 FEWEST_ROUNDS = 3  # A median of fewer cannot set one slow step aside.
-NOISY_SPREAD = 0.1  # How far from its median a typical round may be.
+NOISY_SPREAD = 0.1  # How far from its median a typical step may be.
 BUSY_CORES = 0.25  # How much of a core other programs may use.
 COUNTING_ERROR = 0.05  # Seconds. The system counts a CPU's time in ticks of 10 ms.
 
@@ -41,7 +41,7 @@ def _spread(seconds: Sequence[float]) -> float:
 
 
 def doubts_about(timings: Iterable[Sequence[float]], rounds: int, other_cores: float) -> list[str]:
-    """Sentences for the user. Each of the `timings` has the seconds of one figure's rounds."""
+    """Sentences for the user. Each of the `timings` has the seconds of one figure's steps."""
     doubts = []
     if other_cores > BUSY_CORES:
         doubts.append(
@@ -50,5 +50,5 @@ def doubts_about(timings: Iterable[Sequence[float]], rounds: int, other_cores: f
     if rounds < FEWEST_ROUNDS:
         doubts.append(f"One slow step can spoil these figures. Run {FEWEST_ROUNDS} rounds or more.")
     elif (spread := max(map(_spread, timings), default=0)) > NOISY_SPREAD:
-        doubts.append(f"The rounds differ by ±{spread:.0%}: the machine is noisy. Run more rounds.")
+        doubts.append(f"Like steps differ by ±{spread:.0%}: the machine is noisy. Run more rounds.")
     return doubts

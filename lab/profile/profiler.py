@@ -15,6 +15,8 @@ from lab.profile.recording import Recording, record
 from lab.profile.steps import Steps
 
 MOST_THREADS = 1024
+# A short step falls wholly inside or outside a slow spell of the machine's, so a median needs more of them.
+STEPS_IN_A_ROUND = {"prefill": 1, "decode": 4, "batch": 4}
 
 
 def _checked(counts: Iterable[object], name: str) -> list[int]:
@@ -27,7 +29,7 @@ def _checked(counts: Iterable[object], name: str) -> list[int]:
 
 
 class Profiler:
-    """Profiles steps of the kinds "prefill", "decode" and "batch". A time is the median of `rounds` steps.
+    """Profiles steps of the kinds "prefill", "decode" and "batch". A time is the median over all rounds.
 
     It drops whatever the engine was in the middle of, and the cached prefixes.
     """
@@ -65,7 +67,7 @@ class Profiler:
         recordings: dict[int, list[Recording]] = {count: [] for count in _checked(cores, "cores")}
         others = OtherWork()
         with self._steps(kind) as steps:
-            for _ in range(self._rounds):
+            for _ in range(self._rounds * STEPS_IN_A_ROUND[kind]):
                 if recordings:
                     self._record_each(steps, recordings)
                 for count, times in seconds.items():
