@@ -136,6 +136,7 @@ def test_bad_operands_are_refused_before_any_memory_is_touched(ops):
         lambda: ops.layer_norm(x, torch.ones(8), torch.ones(7)),
         lambda: ops.scale_add(x, 2, torch.ones(2, 8)),
         lambda: ops.take_rows(x, ints(1)),
+        lambda: ops.all_reduce(torch.ones(2, 1, 8), 0, torch.ones(2, 8)),
         lambda: ops.reshape_and_cache(*caches, x, x, ints(64)),
         lambda: ops.paged_attention(x, *caches, ints([2]), ints(0), ints(0)),
         lambda: ops.paged_attention(x, *caches, ints([0]), ints(1), ints(0)),

@@ -24,13 +24,18 @@ def test_on_a_private_ray(cases):
 
 
 @pytest.mark.tools
-def test_on_two_nodes_with_a_link_between_them():
+@pytest.mark.parametrize(
+    "cases",
+    ["not extended", pytest.param("extended", marks=pytest.mark.extended)],
+    ids=["two", "own-clusters"],
+)
+def test_on_nodes_with_links_between_them(cases):
     # With process ids of their own too, so that the end of the test is the end of both nodes.
     alone = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
     has_tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
     if not has_tools or subprocess.run([*alone, "true"], capture_output=True).returncode:
         raise MissingToolError("This test needs Linux's user namespaces, and iproute2.")
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    command = [*alone, *PYTEST, "", ROOT / "tests/split/two_node_cases.py"]
+    command = [*alone, *PYTEST, cases, ROOT / "tests/split/two_node_cases.py"]
     run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stdout[-8000:] + run.stderr[-3000:]

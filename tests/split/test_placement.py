@@ -89,8 +89,8 @@ def test_stages_spread_over_machines_and_ranks_do_not(llama_70b):
         seats = seats_on(machines(2, 512), llama_70b, sized(ranks, stages), replicas)
         return ["".join(seat.node.id[-1] for seat in replica) for replica in seats]
 
-    assert (homes(2, 1), homes(1, 4), homes(2, 2)) == (["00"], ["0011"], ["0011"])
-    assert homes(1, 2, replicas=2) == ["00", "11"]
+    assert (homes(2, 1), homes(1, 4), homes(2, 2)) == (["00"], ["1100"], ["1100"])
+    assert homes(1, 2, replicas=2) == ["11", "00"]
 
 
 def test_too_few_machines_are_told_how_many_would_do(llama_70b):

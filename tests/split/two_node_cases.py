@@ -20,6 +20,14 @@ from tests.split.support import ENDLESS, have_ended, last_event, ranks_in
 from tests.support import eventually, fetch, largest_error, save_tiny_model, send
 
 NEAR, FAR = "192.0.2.1", "192.0.2.2"
+START = [
+    sys.executable,
+    "-m",
+    "ray.scripts.scripts",
+    "start",
+    "--num-cpus=1",
+    "--object-store-memory=134217728",
+]
 BEFORE_RAY_WOULD_NOTICE = 30  # Seconds. Its own checks take about a minute.
 
 
@@ -27,26 +35,30 @@ def run(*command, **environment):
     subprocess.run(command, check=True, env=os.environ | environment, stdout=subprocess.DEVNULL)
 
 
+def plug_in(cable, near, far):
+    """A new namespace at the far end of a cable. Returns the words that run a command there."""
+    holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
+    eventually(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
+    there = ["nsenter", "--target", str(holder.pid), "--net"]
+    run("ip", "link", "add", cable, "type", "veth", "peer", "name", cable, "netns", str(holder.pid))
+    for where, address in [([], near), (there, far)]:
+        for change in ["link set lo up", f"address add {address}/24 dev {cable}", f"link set {cable} up"]:
+            run(*where, "ip", *change.split())
+    run(*there, "ip", "route", "add", "default", "via", near)
+    return there
+
+
 @pytest.fixture(scope="module")
 def cluster():
     import ray
 
     assert os.getpid() == 1, "Run this through test_on_ray.py: it rewires the network that it finds."
-    far = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
-    eventually(lambda: Path(f"/proc/{far.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
-    there = ["nsenter", "--target", str(far.pid), "--net"]
-    run("ip", "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", str(far.pid))
-    for where, address in [([], NEAR), (there, FAR)]:
-        for change in ["link set lo up", f"address add {address}/24 dev cable", "link set cable up"]:
-            run(*where, "ip", *change.split())
-
+    there = plug_in("cable", NEAR, FAR)
     with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long a path for Ray's sockets.
         os.environ.update(RAY_ADDRESS=f"{NEAR}:6379", RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR=folder)
         os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
-        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1"]
-        start.append(f"--object-store-memory={128 << 20}")
-        run(*start, "--head", f"--node-ip-address={NEAR}", "--include-dashboard=false")
-        run(*there, *start, f"--address={NEAR}:6379", f"--node-ip-address={FAR}", LAB_VARIANT="scalar")
+        run(*START, "--head", f"--node-ip-address={NEAR}", "--include-dashboard=false")
+        run(*there, *START, f"--address={NEAR}:6379", f"--node-ip-address={FAR}", LAB_VARIANT="scalar")
         ray.init(logging_level="ERROR", log_to_driver=False)
         yield ray
         ray.shutdown()
@@ -126,3 +138,16 @@ def test_the_link_is_cut(cluster, model, tiny_llm):
     run("ip", "link", "set", "cable", "up")  # Otherwise the far node would end itself, after a minute.
     assert have_ended(far_rank)
     assert is_as_it_was_found(cluster)
+
+
+@pytest.mark.extended
+def test_two_nodes_lose_each_other_but_not_the_engine(cluster, tmp_path):
+    model = save_tiny_model(tmp_path, max_position_embeddings=65536, num_hidden_layers=3)
+    forwarding, third = Path("/proc/sys/net/ipv4/ip_forward"), "198.51.100.2"  # This namespace's own setting.
+    forwarding.write_text("1")
+    there = plug_in("second", "198.51.100.1", third)
+    run(*there, *START, f"--address={NEAR}:6379", f"--node-ip-address={third}")
+    server = Server(str(model), "-pp", "3")
+    ranks = ranks_in(server.output)
+    assert "the link from" in fails_open_requests(server, lambda: forwarding.write_text("0"))
+    assert have_ended(ranks)

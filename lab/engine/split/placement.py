@@ -55,7 +55,7 @@ class Seat:
 
 
 def arrange(room: dict[Node, int], ranks: int, stages: int) -> list[Node]:
-    """A node for each rank, stage by stage. The nodes have room for all of them."""
+    """A node for each rank, stage by stage. The nodes have room for all, and the engine is on the first."""
     taken: Counter[Node] = Counter()
     homes = []
     for _ in range(stages):
@@ -67,7 +67,8 @@ def arrange(room: dict[Node, int], ranks: int, stages: int) -> list[Node]:
         taken.update(home)
         homes.append(home)
     # Stages that share a machine follow one another, so that a step crosses the network less often.
-    homes.sort(key=lambda home: list(room).index(home[0]))
+    # The engine's own machine comes last: logits are far larger than anything else that a step sends.
+    homes.sort(key=lambda home: -list(room).index(home[0]))
     return [node for home in homes for node in home]
 
 
@@ -127,6 +128,8 @@ def _nodes(cpus_wanted: int) -> list[Node]:
     }
     if ray_cluster.is_private():
         return [Node(node, int(cpus), free_memory(), is_private=True) for node, cpus in totals.items()]
+    here = ray.get_runtime_context().get_node_id()
+    totals = dict(sorted(totals.items(), key=lambda item: item[0] != here))
     memory = ray_cluster.free_memory_by_node(list(totals))
     deadline = time.monotonic() + ray_cluster.CPU_WAIT_SECONDS
     while True:

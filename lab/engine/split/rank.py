@@ -4,6 +4,7 @@ import os
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lab.cpu.resources import Threads, move_to
 from lab.cpu.sharing import threads_of_rank
@@ -38,10 +39,16 @@ class Report:
 
 
 class Rank:
-    """The engine calls these in order, once each, and then `step` for as long as it runs."""
+    """From `take_seat` on, the engine calls these in order, and then `step` for as long as it runs."""
 
     def ping(self) -> None:
         """Answered on a thread of its own, even in the middle of a step."""
+
+    def reach(self, other: Any) -> None:
+        """Return once a ping has gone from here to another rank, and back."""
+        import ray
+
+        ray.wait([other.ping.options(concurrency_group="ping").remote()])
 
     def take_seat(self, seats: list[Seat], place: int) -> None:
         from ray.util import get_node_ip_address

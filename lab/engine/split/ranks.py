@@ -17,7 +17,7 @@ from lab.engine.config import Config
 from lab.engine.sampler import Logits
 from lab.engine.split.placement import Seat
 from lab.engine.split.ray_cluster import last_line, on_node
-from lab.engine.split.watch import SILENT_TURNS, TURN_SECONDS, Watch
+from lab.engine.split.watch import SILENT_TURNS, THREADS, TURN_SECONDS, Watch
 from lab.errors import LabError, RankError
 from lab.models.checkpoint import Checkpoint
 from lab.models.model import Chunk
@@ -37,13 +37,12 @@ class Ranks:
         if seats[0].node.is_private:
             checkpoint.fetch()  # Once, and where the user can see it.
         self.stages = seats[0].part.stages
-        with_a_thread_for_pings: dict[str, Any] = {"concurrency_groups": {"watch": 1}}
-        actor: Any = ray.remote(**with_a_thread_for_pings)(Rank)
+        actor: Any = ray.remote(concurrency_groups=THREADS)(Rank)  # type: ignore[call-overload]
         self._actors = [
             actor.options(num_cpus=seat.reserved_cpus, scheduling_strategy=on_node(seat.node.id)).remote()
             for seat in seats
         ]
-        self._watch = Watch({str(seat.part): actor for seat, actor in zip(seats, self._actors, strict=True)})
+        self._watch = Watch(seats, self._actors)
         weakref.finalize(self, self._watch.end)
         # Ctrl-C reaches only the main thread. If it came between two ranks' calls, one would wait for ever.
         self._sender = ThreadPoolExecutor(1, "steps")

@@ -4,21 +4,25 @@ import atexit
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
+from lab.engine.split.placement import Seat
 from lab.engine.split.ray_cluster import last_line
 
 # Silence is counted in turns, not by the clock, so that a pause of this process is not blamed on a rank.
 TURN_SECONDS = 0.5
 SILENT_TURNS = 16  # Ray itself takes about a minute to give up on a machine.
 SILENT_TURNS_AT_START = 360  # A new process must first import torch.
+THREADS = {"ping": 1, "reach": 1}  # Each rank has these beside the one that runs its steps.
 
 
 class Watch:
-    """A thread that asks each rank for a sign of life. `actors` has each one's handle, under its name."""
+    """A thread that asks each rank for a sign of life. `actors` has the handle for each seat."""
 
-    def __init__(self, actors: dict[str, Any]) -> None:
-        self._actors = actors
+    def __init__(self, seats: list[Seat], actors: list[Any]) -> None:
+        self._actors = {str(seat.part): actor for seat, actor in zip(seats, actors, strict=True)}
+        self._one_on_each_node = {seat.node.id: str(seat.part) for seat in seats}.values()
         self.patience = SILENT_TURNS_AT_START
         self.loss: str | None = None  # What went wrong, if anything has.
         self.when_lost: Callable[[], None] = lambda: None
@@ -40,7 +44,18 @@ class Watch:
 
     def close(self) -> None:
         self.end()
-        self._thread.join()
+        self._thread.join(SILENT_TURNS * TURN_SECONDS)  # Not for ever: Ray's head may be out of reach too.
+
+    def _ask_everyone(self) -> dict[Any, str]:
+        """Promises of an answer, and whose. Two nodes that both answer us may still have lost each other."""
+        actors = self._actors
+        asked = {
+            actor.ping.options(concurrency_group="ping").remote(): name for name, actor in actors.items()
+        }
+        for one, other in combinations(self._one_on_each_node, 2):
+            relayed = actors[one].reach.options(concurrency_group="reach").remote(actors[other])
+            asked[relayed] = f"the link from {one} to {other}"
+        return asked
 
     def _wait_for_a_loss(self) -> str | None:
         import ray
@@ -51,7 +66,7 @@ class Watch:
             if not ray.is_initialized():
                 return "Ray was shut down"
             answered, _ = ray.wait(list(unanswered), num_returns=len(unanswered) or 1, timeout=0)
-            for ping in answered:
+            for ping in [ping for ping in unanswered if ping in answered]:  # Ranks before links.
                 name = unanswered.pop(ping)
                 try:
                     ray.get(ping)
@@ -61,10 +76,7 @@ class Watch:
             silence = silence + 1 if unanswered else 0
             if silence >= self.patience:
                 return f"{next(iter(unanswered.values()))} has not answered for {silence * TURN_SECONDS:g} seconds"
-            unanswered = unanswered or {
-                actor.ping.options(concurrency_group="watch").remote(): name
-                for name, actor in self._actors.items()
-            }
+            unanswered = unanswered or self._ask_everyone()
         return None
 
     def _run(self) -> None:
