@@ -21,7 +21,7 @@ from tests.support import ROOT
 
 each_lesson = pytest.mark.parametrize("lesson", lessons(), ids=lambda path: path.stem)
 # Unsolved, each of these takes half a minute or more, mostly in cells that its solved run has run.
-SLOW_UNSOLVED = {"04", "05", "06", "07", "08", "10", "11"}
+SLOW_UNSOLVED = {"04", "05", "06", "07", "08", "10", "11", "19"}
 
 
 def cells(lesson, kind):

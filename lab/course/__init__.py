@@ -81,6 +81,7 @@ _NAMES = {
     "lab.course.display.step_viewer": ["StepViewer", "Turn"],
     "lab.course.display.token_masks": ["MaskViewer", "mask_sizes"],
     "lab.course.display.guessing": ["gain_plot", "row_times", "show_guesses"],
+    "lab.course.display.splitting": ["mlp_cuts", "steps_in_flight"],
     "lab.course.display.waiting": ["waiting"],
     "lab.course.display.widgets": ["Chat", "MachinePicker", "PasteBox"],
 }

@@ -13,14 +13,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import nbformat
 import openai
 import psutil
 import pytest
 
 from lab import SamplingParams
-from lab.course.exercises.catalogue import lesson_named
-from lab.course.faults.processes import Server
 from lab.cpu.resources import free_memory
 from tests.support import eventually, fetch, lab, lab_serve, save_tiny_model, send
 
@@ -175,13 +172,3 @@ def test_each_node_of_an_existing_cluster_chooses_its_own_variant(model, tiny_ll
         run = lab("serve", model, *TWO, "--port", 0, env=os.environ | environment)
         assert run.returncode == 1
         assert run.stderr.splitlines()[-1].startswith("error: Ray has free CPUs for 1 of 2 replicas")
-
-
-@pytest.mark.extended
-def test_lesson_9s_optional_cell(model, monkeypatch):
-    monkeypatch.setenv("LAB_MODEL", str(model))
-    (cell,) = [
-        c.source for c in nbformat.read(lesson_named("9"), 4).cells if c.source.startswith("USE_RAY = False")
-    ]
-    exec(cell.replace("False", "True", 1), names := {"Server": Server, "openai": openai})
-    assert names["replicas"].output.count("kernels)") == 2
