@@ -44,6 +44,8 @@ def connect() -> None:
 
     if ray.is_initialized():
         return
+    # Or an ordinary SIGTERM, as when Jupyter ends a kernel, prints what looks like a crash.
+    ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     settings: dict[str, Any] = {}
     if address := os.environ.get("RAY_ADDRESS"):
         _knock(address)
