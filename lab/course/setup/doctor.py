@@ -43,7 +43,8 @@ class Choice(BaseModel):
     format: str
     weight_bytes: int
     context: int
-    machines: int = 1  # Like this one, as a pipeline, for a useful context. 0 if no number would do.
+    # Like this one, as a pipeline, for a useful context. 0 if no number would do. A report may lack it.
+    machines: int | None = None
 
 
 class Verdict(BaseModel):
@@ -61,7 +62,7 @@ class Verdict(BaseModel):
             lines.append(f"\n{'The model as':12}{'weights':>11}  {'context here':16}machines like this")
         for choice in self.formats:
             context = f"{choice.context:,} tokens" if choice.context else "does not fit"
-            machines = choice.machines or "too small for a layer"
+            machines = "too small for a layer" if choice.machines == 0 else choice.machines
             lines.append(f"{choice.format:12}{choice.weight_bytes / 1e9:8.2f} GB  {context:16}{machines}")
         return "\n".join([*lines, "", "Ready." if self.ready else "Not ready: see each problem above."])
 
@@ -168,7 +169,7 @@ def _model(name: str, choices: list[Choice], offline: bool) -> _Result:
 
     own, fitting = choices[FORMATS.index(dtype)], [choice for choice in choices if choice.context]
     or_split = ""
-    if own.machines > 1:
+    if own.machines and own.machines > 1:
         or_split = (
             f" Or split it between {own.machines} such machines: --pipeline-parallel-size {own.machines}."
         )
