@@ -72,6 +72,7 @@ def f(hidden, layers, tensor, stages):
             (BOTH_COUNTS, "(tensor - 1)\n    handed_on = stages - 1", "what one rank reads"),
             (READS, "tensor", "what the ranks write"),
             (HANDED_ON, "stages * tensor", "one boundary fewer"),
+            (HANDED_ON, "stages", "one boundary fewer"),
             (HANDED_ON, "stages - 1", "Every rank of a stage"),
             (HANDED_ON, "0", "Only the sums"),
         ],
@@ -88,6 +89,8 @@ def f(size, memory, bandwidth, wanted):
         ],
         mistakes=[
             (IF_LARGE, OTHERWISE, "holds the whole model"),
+            (f"if size > memory:\n        {IF_LARGE}\n    ", "", "holds the whole model"),
+            ("size > memory", "size > memory and bandwidth / size < wanted", "holds the whole model"),
             (IF_LARGE, IF_SLOW, "waits for the network"),
             ("size > memory", "size > memory and bandwidth / size >= wanted", "memory first"),
             (IF_SLOW, IF_LARGE, "no answer faster"),

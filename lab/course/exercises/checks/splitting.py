@@ -116,9 +116,10 @@ def crossing(function: Function) -> None:
         "That is what the ranks write in a sum. Each row is then read by tensor - 1 others.": counter(
             rows_in_a_sum=lambda tensor: tensor
         ),
-        "There is one boundary fewer than there are stages. A single stage hands nothing on.": counter(
-            handed_on=lambda tensor, stages: stages * tensor
-        ),
+        "There is one boundary fewer than there are stages. A single stage hands nothing on.": [
+            counter(handed_on=lambda tensor, stages: stages * tensor),
+            counter(handed_on=lambda tensor, stages: stages),
+        ],
         "Every rank of a stage hands its row on, so `tensor` rows cross each boundary.": counter(
             handed_on=lambda tensor, stages: stages - 1
         ),
@@ -158,9 +159,13 @@ def choose(function: Function) -> None:
         return pick
 
     mistakes: Mistakes = {
-        "Each replica holds the whole model, so replicas cannot run one that no machine holds.": chooser(
-            if_large="replicas"
-        ),
+        "Each replica holds the whole model, so replicas cannot run one that no machine holds.": [
+            chooser(if_large="replicas"),
+            chooser(if_large="replicas", speed_first=True),
+            lambda size, memory, bandwidth, wanted: (
+                "replicas" if bandwidth / size >= wanted else chooser()(size, memory, bandwidth, wanted)
+            ),
+        ],
         "Tensor parallel between machines waits for the network twice in every layer. Cut by layers there.": (
             chooser(if_large="tensor")
         ),
