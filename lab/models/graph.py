@@ -37,6 +37,15 @@ class Matrix:
     transposed: bool
 
 
+class Unread(Operand):
+    """Holds a matrix's place in the ops, for a graph that reads it later, or only in part."""
+
+    def __init__(self, matrix: Matrix, has_bias: bool = False) -> None:
+        super().__init__(torch.empty(0))
+        self.matrix, self.has_bias = matrix, has_bias
+        self.shape = sum(matrix.outputs.values()), matrix.inputs
+
+
 @dataclass(frozen=True)
 class Linear:
     """A linear layer's packed weights, ready for `Graph.matmul`."""

@@ -22,20 +22,11 @@ from lab.kernels.program import Call, Operand
 from lab.models.buffers import Result
 from lab.models.checkpoint import Checkpoint
 from lab.models.compressed import Codes
-from lab.models.graph import Capacity, Graph, Linear, Matrix
+from lab.models.graph import Capacity, Graph, Linear, Matrix, Unread
 from lab.models.part import Part
 from lab.models.slices import ZEROS, Slice
 
 BETWEEN_MACHINES = "sum between machines"  # Not a kernel: Python does this call.
-
-
-class _Unread(Operand):
-    """Holds a matrix's place until its use shows how to cut it."""
-
-    def __init__(self, matrix: Matrix, has_bias: bool) -> None:
-        super().__init__(torch.empty(0))
-        self.matrix, self.has_bias = matrix, has_bias
-        self.shape = sum(matrix.outputs.values()), matrix.inputs
 
 
 def _results_in(calls: Sequence[Call]) -> set[Result]:
@@ -152,11 +143,11 @@ class PartGraph(Graph):
     # Reading only that much of the checkpoint.
 
     def read(self, matrix: Matrix, bias: bool) -> Linear:
-        return Linear(_Unread(matrix, bias), None)
+        return Linear(Unread(matrix, bias), None)
 
     def _outer(self, layer: Linear) -> Linear:
         """A matrix from before or after the layers. A tied table is asked for twice, and read once."""
-        assert isinstance(layer.weight, _Unread)
+        assert isinstance(layer.weight, Unread)
         if not self._is_ours:
             return layer
         if layer.weight not in self._tables:
@@ -168,7 +159,7 @@ class PartGraph(Graph):
     def _read(
         self, layer: Linear, rows: Sequence[int] | None = None, inputs: tuple[range, int] | None = None
     ) -> Linear:
-        assert isinstance(layer.weight, _Unread)
+        assert isinstance(layer.weight, Unread)
         matrix, has_bias = layer.weight.matrix, layer.weight.has_bias
         if inputs is None:
             return super().read(Slice.of(matrix, rows), has_bias)

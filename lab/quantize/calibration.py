@@ -18,21 +18,13 @@ from lab.models.architectures import architecture_of
 from lab.models.buffers import assign_buffers
 from lab.models.checkpoint import Checkpoint
 from lab.models.compressed import Codes
-from lab.models.graph import Capacity, Graph, Matrix
+from lab.models.graph import Capacity, Graph, Matrix, Unread
 from lab.quantize.rounding import damp, hessian_of, round_with_feedback
-
-
-class _Unread(Operand):
-    """Holds a matrix's place in the ops."""
-
-    def __init__(self, matrix: Matrix) -> None:
-        super().__init__(torch.empty(0))
-        self.matrix, self.shape = matrix, (sum(matrix.outputs.values()), matrix.inputs)
 
 
 class _LazyGraph(Graph):
     def pack(self, matrix: Matrix) -> Operand:
-        return _Unread(matrix)
+        return Unread(matrix)
 
 
 def make_one_step(g: Graph, passages: Sequence[Sequence[int]]) -> None:
@@ -67,7 +59,7 @@ def _round(checkpoint: Checkpoint, matrix: Matrix, inputs: torch.Tensor) -> dict
 
 
 def _is_calibrated(operand: Operand | None) -> bool:
-    return isinstance(operand, _Unread) and not operand.matrix.sensitive
+    return isinstance(operand, Unread) and not operand.matrix.sensitive
 
 
 def calibrate(
@@ -89,7 +81,7 @@ def calibrate(
         while g.calls:
             call = g.calls.pop(0)  # Its weights and its cache are freed with it.
             for role, operand in call.arguments.items():
-                if not isinstance(operand, _Unread):
+                if not isinstance(operand, Unread):
                     continue
                 if operand.matrix.sensitive:
                     call.arguments[role] = g.pack_floats(operand.matrix, arena=None)
