@@ -8,7 +8,7 @@ of its stage. With 2 of each, and 5 layers:
     stage 1     first half of layers 3-4     second half of layers 3-4
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lab.errors import InputError
 from lab.kernels.abi import GROUP
@@ -65,7 +65,8 @@ class Part:
         return range(units.start * unit, min(units.stop * unit, size))
 
     def cache_bytes_per_token(self, itemsize: int) -> int:
-        return 2 * len(self.layers) * len(self.kv_heads) * self.shape.head_size * itemsize
+        cached = replace(self.shape, layers=len(self.layers), kv_heads=len(self.kv_heads))
+        return cached.cache_bytes_per_token(itemsize)
 
     def __str__(self) -> str:
         return f"rank {self.rank} of stage {self.stage}"

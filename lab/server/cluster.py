@@ -10,12 +10,18 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from lab.engine.options import Options
 from lab.engine.split.placement import find_seats
-from lab.engine.split.ray_cluster import CPU_WAIT_SECONDS, connect, free_memory_by_node
+from lab.engine.split.ray_cluster import (
+    CPU_WAIT_SECONDS,
+    connect,
+    cpus_by_node,
+    free_cpus_by_node,
+    free_memory_by_node,
+    name_for_other_processes,
+)
 from lab.errors import LabError
 from lab.kernels.loader import build_fastest
 from lab.models.architectures import architecture_of
@@ -42,11 +48,9 @@ def _connected() -> Iterator[None]:
 
 def _check_cpus_are_free(count: int, each: float, neighbours: int) -> None:
     """Serve would wait for ever for CPUs that another actor holds."""
-    from ray._private.state import available_resources_per_node
-
     deadline = time.monotonic() + CPU_WAIT_SECONDS
     while each:
-        free = [node.get("CPU", 0) for node in available_resources_per_node().values()]
+        free = free_cpus_by_node().values()
         places = sum(min(neighbours, math.floor(round(cpus / each, 6))) for cpus in free)
         if places >= count:
             return
@@ -93,22 +97,20 @@ def _serve_running(is_shared: bool) -> Iterator[None]:
 
 @contextmanager
 def _deployed(model: str, options: Options, settings: Settings, count: int) -> Iterator[Any]:
-    import ray
     from ray import serve
 
-    nodes = [node for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
-    cpus = [node["Resources"]["CPU"] for node in nodes]
+    cpus = cpus_by_node()
     if not cpus:
         raise LabError("No node of this Ray cluster has a CPU to give. Add one with `ray start`.")
     neighbours = math.ceil(count / len(cpus))
-    share = min(cpus) / neighbours
+    share = min(cpus.values()) / neighbours
     reserved = math.floor(share) or math.floor(share * 100) / 100
     seats = None
     if options.is_split:  # All at once, or each replica would choose the same cores. Its ranks hold the CPUs.
         seats = find_seats(Checkpoint(model, options.trust_remote_code, options.revision), options, count)
         reserved = 0
     _check_cpus_are_free(count, reserved, neighbours)
-    free_by_node = free_memory_by_node([node["NodeID"] for node in nodes])
+    free_by_node = free_memory_by_node(list(cpus))
     limits = settings.limits
     deployment = serve.deployment(
         name="replica",
@@ -146,8 +148,7 @@ def serve_replicas(
     model: str, options: Options, settings: Settings, listener: socket.socket, count: int
 ) -> None:
     address = os.environ.get("RAY_ADDRESS")
-    if model and Path(model).expanduser().is_dir():
-        model = str(Path(model).expanduser().absolute())
+    model = name_for_other_processes(model)
     if not address:  # Fail, download and build once, and where the user can see it.
         architecture_of(checkpoint := Checkpoint(model, options.trust_remote_code))
         checkpoint.fetch()

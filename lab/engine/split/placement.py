@@ -121,11 +121,8 @@ def seats_on(nodes: list[Node], checkpoint: Checkpoint, options: Options, replic
 
 def _nodes(cpus_wanted: int) -> list[Node]:
     import ray
-    from ray._private.state import available_resources_per_node
 
-    totals = {
-        n["NodeID"]: n["Resources"]["CPU"] for n in ray.nodes() if n["Alive"] and "CPU" in n["Resources"]
-    }
+    totals = ray_cluster.cpus_by_node()
     if ray_cluster.is_private():
         return [Node(node, int(cpus), free_memory(), is_private=True) for node, cpus in totals.items()]
     here = ray.get_runtime_context().get_node_id()
@@ -133,7 +130,8 @@ def _nodes(cpus_wanted: int) -> list[Node]:
     memory = ray_cluster.free_memory_by_node(list(totals))
     deadline = time.monotonic() + ray_cluster.CPU_WAIT_SECONDS
     while True:
-        free = {node: int(available_resources_per_node().get(node, {}).get("CPU", 0)) for node in totals}
+        reported = ray_cluster.free_cpus_by_node()
+        free = {node: int(reported.get(node, 0)) for node in totals}
         may_come_free = sum(free.values()) < cpus_wanted <= sum(totals.values())
         if not may_come_free or time.monotonic() > deadline:
             return [Node(node, free[node], memory[node]) for node in totals]

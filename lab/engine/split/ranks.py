@@ -8,7 +8,6 @@ import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from lab.engine.config import Config
 from lab.engine.sampler import Logits
 from lab.engine.split.placement import Seat
-from lab.engine.split.ray_cluster import last_line, on_node
+from lab.engine.split.ray_cluster import last_line, name_for_other_processes, on_node
 from lab.engine.split.watch import SILENT_TURNS, THREADS, TURN_SECONDS, Watch
 from lab.errors import LabError, RankError
 from lab.models.checkpoint import Checkpoint
@@ -48,8 +47,7 @@ class Ranks:
         self._sender = ThreadPoolExecutor(1, "steps")
         try:
             self._link(seats)
-            folder = Path(checkpoint.name).expanduser()
-            model = str(folder.absolute()) if folder.is_dir() else checkpoint.name
+            model = name_for_other_processes(checkpoint.name)
             where = model, checkpoint.trust_remote_code, checkpoint.revision
             self.reports: list[Report] = self._results([a.load.remote(*where, config) for a in self._actors])
         except BaseException:
@@ -109,10 +107,8 @@ class Ranks:
     def begin(self, chunks: Sequence[Chunk]) -> Step:
         """Steps go through each stage in the order in which they began."""
         self.check()
-        pickled, actors = (
-            pickle.dumps(list(chunks)),
-            self._actors,
-        )  # Now, before the engine changes any blocks.
+        pickled = pickle.dumps(list(chunks))  # Now, before the engine changes any blocks.
+        actors = self._actors
         return self._sender.submit(lambda: [actor.step.remote(pickled) for actor in actors])
 
     def finish(self, step: Step) -> Logits:

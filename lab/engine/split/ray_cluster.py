@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from lab.cpu.resources import free_memory
@@ -76,6 +77,26 @@ def on_node(node: str) -> Any:
 def last_line(error: Exception) -> str:
     """Ray wraps an error in the traceback that it had in the other process."""
     return str(error).strip().splitlines()[-1]
+
+
+def name_for_other_processes(model: str) -> str:
+    """A hub id as it is, and a folder by its whole path: Ray's processes start somewhere else."""
+    folder = Path(model).expanduser()
+    return str(folder.absolute()) if model and folder.is_dir() else model
+
+
+def cpus_by_node() -> dict[str, float]:
+    """For the living nodes that have any."""
+    import ray
+
+    living = [node for node in ray.nodes() if node["Alive"]]
+    return {node["NodeID"]: node["Resources"]["CPU"] for node in living if "CPU" in node["Resources"]}
+
+
+def free_cpus_by_node() -> dict[str, float]:
+    from ray._private.state import available_resources_per_node
+
+    return {node: free.get("CPU", 0) for node, free in available_resources_per_node().items()}
 
 
 def free_memory_by_node(nodes: list[str]) -> dict[str, int]:
