@@ -112,9 +112,8 @@ def profile(
             tokens=profiler.tokens(kind.value),
             threads=recording.threads,
             seconds_by_op=recording.time_by_op(),
-            measured=profiler.sweep(
-                kind.value, measured, cores={*estimated, 2}
-            ),  # 2 is for the serial share.
+            # The serial share comes from the tasks for 2 cores.
+            measured=profiler.sweep(kind.value, measured, cores={*estimated, 2}),
             estimated=profiler.predict(kind.value, estimated, assumptions),
             doubts=profiler.doubts(kind.value),
         )

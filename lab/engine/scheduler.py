@@ -49,9 +49,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, capacity: Capacity) -> None:
         self.pool, self.capacity = pool, capacity
         self.running: list[Sequence] = []
-        self.in_flight: dict[
-            Sequence, object
-        ] = {}  # Those that wait for a step in a pipeline, and for which.
+        self.in_flight: dict[Sequence, object] = {}  # In a pipeline, the step that each is waiting for.
         self.preemptions = 0
         self.prefix_queries = self.prefix_hits = 0  # Prompt tokens looked for in the cache, and found.
         self._line = Line()
