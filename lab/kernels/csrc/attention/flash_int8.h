@@ -139,7 +139,7 @@ inline void attend_band(Partial* results, const Query* queries, const Visible* v
   const int64_t groups = ceil_div(kv.head_size, kGroup);
   BandGroup rounded_queries[kLargestHead / kGroup];
   for (int64_t q = 0; q < count; ++q)
-    Layout::pack_row(rounded_queries, q, queries[q], kv.head_size, groups * kGroup);
+    Layout::pack_row(rounded_queries, count, q, queries[q], kv.head_size, groups * kGroup);
   alignas(kCacheLine) Scores scores[kTileRows];
   with_constant<kTileRows>(count, [&](auto n) { score<n>(scores, rounded_queries, kv); });
 

@@ -45,7 +45,7 @@ __attribute__((noinline)) void multiply_apart(const Matmul& op, const InputOf<T>
       MicroKernel<T>::multiply(band, panels[s], kDepthAtOnce, ahead, accumulators[s]);
       panels[s] += MicroKernel<T>::panel_size(kDepthAtOnce);
     }
-    band += MicroKernel<T>::band_size(kDepthAtOnce);
+    band += MicroKernel<T>::band_size(Rows, kDepthAtOnce);
   }
   LAB_UNROLL for (int s = 0; s < kStreams; ++s) {
     LAB_UNROLL for (int r = 0; r < Rows; ++r) {

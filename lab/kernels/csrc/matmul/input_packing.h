@@ -71,10 +71,11 @@ void for_each_part(const Matmul& op, const Bands<InputOf<T>>& bands, ThreadPool&
 template <class T>
 void pack_bands(const Matmul& op, const Bands<InputOf<T>>& bands, ThreadPool& pool) {
   for_each_part<T>(op, bands, pool, [&](int64_t band, int64_t k, int64_t count) {
-    for (int64_t r = 0; r < bands.rows_in(band); ++r) {
+    const int64_t rows = bands.rows_in(band);
+    InputOf<T>* part = bands[band] + MicroKernel<T>::band_size(rows, k);
+    for (int64_t r = 0; r < rows; ++r) {
       const float* row = op.x.row<float>(bands.first_row(band) + r);
-      MicroKernel<T>::pack_row(bands[band] + MicroKernel<T>::band_size(k), r, row + k,
-                               op.depth() - k, count);
+      MicroKernel<T>::pack_row(part, rows, r, row + k, op.depth() - k, count);
     }
   });
 }

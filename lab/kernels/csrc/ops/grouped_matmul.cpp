@@ -83,10 +83,11 @@ void gather_into_bands(const GroupedMatmul& op, const std::vector<Expert<T>>& ex
   const std::vector<ExpertSlab> each_band = slabs_of(experts, /*most=*/1);
   pool.for_each(each_band.size(), [&](int64_t task, int) {
     const Expert<T>& expert = experts[each_band[task].expert];
-    const int64_t band = each_band[task].bands.begin;
-    for (int64_t r = 0; r < expert.bands.rows_in(band); ++r) {
+    const int64_t band = each_band[task].bands.begin, rows = expert.bands.rows_in(band);
+    for (int64_t r = 0; r < rows; ++r) {
       const float* row = op.input_of(expert.pairs[expert.bands.first_row(band) + r]);
-      MicroKernel<T>::pack_row(expert.bands[band], r, row, op.depth(), padded_depth(op.weight));
+      MicroKernel<T>::pack_row(expert.bands[band], rows, r, row, op.depth(),
+                               padded_depth(op.weight));
     }
   });
 }
@@ -125,7 +126,7 @@ void grouped_matmul_impl(const GroupedMatmul& op, ThreadPool& pool) {
     Tensor weight = op.weight;
     weight.data = panel_of<T>(op.weight, group.expert * op.padded_columns());
     weight.rows = op.columns();
-    const int64_t stride = MicroKernel<T>::band_size(padded_depth(weight));
+    const int64_t stride = MicroKernel<T>::band_size(kTileRows, padded_depth(weight));
     experts.push_back({weight, {group.count, stride}, group.pairs});
     band_bytes += experts.back().bands.bytes();
   }

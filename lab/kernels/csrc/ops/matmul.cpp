@@ -189,7 +189,7 @@ void MatmulTask<T>::run_all(const Matmul& op, ThreadPool& pool, Pack pack) {
   if (op.x.rows == 0) return;
 
   // An op has one piece of scratch memory. The bands come first, then the widened strips.
-  Bands<InputOf<T>> bands(op.x.rows, MicroKernel<T>::band_size(padded_depth(op.weight)));
+  Bands<InputOf<T>> bands(op.x.rows, MicroKernel<T>::band_size(kTileRows, padded_depth(op.weight)));
   const TaskGrid grid = choose_grid<T>(op, bands, pool.threads());
   const int64_t spare = grid.widens ? widened_bytes<T>(op.weight, grid.width) : 0;
   char* scratch = pool.scratch<char>(bands.bytes() + pool.threads() * spare);

@@ -61,16 +61,17 @@ template <class T>
 void normalize_and_pack(const Matmul& matmul, const Bands<InputOf<T>>& bands, ThreadPool& pool) {
   const auto& op = static_cast<const RmsNormMatmul&>(matmul);
   for_each_part<T>(op, bands, pool, [&](int64_t band, int64_t first, int64_t count) {
+    const int64_t rows = bands.rows_in(band);
     float scales[kTileRows];
-    find_scales(scales, op, bands.first_row(band), bands.rows_in(band));
+    find_scales(scales, op, bands.first_row(band), rows);
     for (int64_t k = first; k < first + count; k += kPiece) {
       const int64_t padded = smaller(kPiece, first + count - k),
                     real = smaller(padded, op.depth() - k);
-      for (int64_t r = 0; r < bands.rows_in(band); ++r) {
+      InputOf<T>* part = bands[band] + MicroKernel<T>::band_size(rows, k);
+      for (int64_t r = 0; r < rows; ++r) {
         alignas(kCacheLine) float piece[kPiece];
         normalize(piece, op, bands.first_row(band) + r, scales[r], k, real);
-        MicroKernel<T>::pack_row(bands[band] + MicroKernel<T>::band_size(k), r, piece, real,
-                                 padded);
+        MicroKernel<T>::pack_row(part, rows, r, piece, real, padded);
       }
     }
   });

@@ -29,7 +29,7 @@ struct MicroKernel<BFloat16> : FloatLayout<BFloat16, BFloat16> {
   template <int Rows, int Panels>
   static LAB_INLINE void multiply(const BFloat16* band, const BFloat16* panels, int64_t depth,
                                   Prefetcher& ahead, Vec (&accumulators)[Rows][Panels][2]) {
-    for (int64_t k = 0; k < depth; k += kLanes, band += kTileRows * kLanes) {
+    for (int64_t k = 0; k < depth; k += kLanes, band += Rows * kLanes) {
       ahead.advance<Panels * kLanes * kPanel * sizeof(BFloat16)>();
       _Pragma("GCC unroll 2") for (int i = 0; i < kLanes; i += 2, panels += 2 * kPanel) {
         Vec weights[Panels][2];  // Not widened: a Vec only carries their bits.

@@ -44,7 +44,8 @@ struct MicroKernel<BFloat16> : FloatLayout<BFloat16, BFloat16> {
   static LAB_INLINE void multiply(const BFloat16* band, const BFloat16* panels, int64_t depth,
                                   Prefetcher& ahead, Vec (&accumulators)[Rows][Panels][2]) {
     if constexpr (Rows == 1) return multiply_lone_row(band, panels, depth, ahead, accumulators[0]);
-    // If Rows is odd, the last row's partner is computed and thrown away.
+    // If Rows is odd, the last row's partner is whatever lies next, and its sums are thrown away.
+    static_assert(kTileRows % 2 == 0, "a band of odd height has spare room after it");
     constexpr int kRowPairs = (Rows + 1) / 2, kColumnPairs = kPanel / 2;
     Vec squares[kRowPairs][Panels][kColumnPairs] = {};
     for (int64_t k = 0; k < depth; k += kRun) {
@@ -59,7 +60,7 @@ struct MicroKernel<BFloat16> : FloatLayout<BFloat16, BFloat16> {
         // One panel at a time (see vec/neon.h): all their weights would not fit in the registers.
         if (Panels > 1) settle(squares[0][p][0], squares[0][p][1]);
       }
-      band += kTileRows * kRun;
+      band += Rows * kRun;
       panels += kPanel * kRun;
     }
     LAB_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -96,7 +97,7 @@ struct MicroKernel<BFloat16> : FloatLayout<BFloat16, BFloat16> {
           accumulator = vbfdotq_lane_f32(accumulator, vreinterpretq_bf16_f32(late), inputs, 1);
         }
       }
-      band += kTileRows * kRun;
+      band += kRun;
       panels += kPanel * kRun;
     }
   }

@@ -18,7 +18,7 @@ struct MicroKernel : WideningLayout<T> {
   static LAB_INLINE void multiply(const float* band, const T* panels, int64_t depth,
                                   Prefetcher& ahead, Vec (&accumulators)[Rows][Panels][2]) {
     // A band has kLanes inputs of each row together, so K is two loops.
-    for (int64_t k = 0; k < depth; k += kLanes, band += kTileRows * kLanes) {
+    for (int64_t k = 0; k < depth; k += kLanes, band += Rows * kLanes) {
       ahead.advance<Panels * kLanes * kPanel * sizeof(T)>();
       // Unrolled in full, GCC would mix the iterations up and run out of registers.
       _Pragma("GCC unroll 2") for (int i = 0; i < kLanes; ++i, panels += kPanel) {

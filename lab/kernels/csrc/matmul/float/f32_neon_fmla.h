@@ -44,7 +44,7 @@ struct MicroKernel : WideningLayout<T> {
           settle(accumulators[r][p][0], accumulators[r][p][1]);
         }
       }
-      band += kTileRows * kRun;
+      band += Rows * kRun;
       panels += kPanel * kRun;
     }
   }

@@ -21,13 +21,15 @@ struct FloatLayout {
   using Widened = Multiplied;
   static constexpr int kDepthMultiple = kFloatDepthMultiple;
   static constexpr int64_t panel_size(int64_t depth) { return kPanel * depth; }
-  static constexpr int64_t band_size(int64_t depth) { return kTileRows * depth; }
+  static constexpr int64_t band_size(int64_t rows, int64_t depth) { return rows * depth; }
 
-  // Makes the `length` floats at `row` into row r of a band, with zeros up to `depth`. A band is
-  // [depth / kLanes][kTileRows][kLanes], so one pointer reaches all its rows.
-  static void pack_row(Input* band, int64_t r, const float* row, int64_t length, int64_t depth) {
+  // Makes the `length` floats at `row` into row r of a band of `rows`, with zeros up to `depth`. A
+  // band is [depth / kLanes][rows][kLanes], so one pointer reaches all its rows. A low band leaves
+  // no gaps for the rows that it lacks, since every core has to fetch each of its cache lines.
+  static void pack_row(Input* band, int64_t rows, int64_t r, const float* row, int64_t length,
+                       int64_t depth) {
     for (int64_t k = 0; k < depth; k += kLanes) {
-      store(band + k * kTileRows + r * kLanes, load(row + k, length - k));
+      store(band + k * rows + r * kLanes, load(row + k, length - k));
     }
   }
 };

@@ -50,7 +50,7 @@ struct BlockLayout {
   using Widened = Blocks<typename Codes::Widened, HasMinimums>;
   static constexpr int kDepthMultiple = kGroup;
   static constexpr int64_t panel_size(int64_t depth) { return depth / kGroup * kRecordBytes; }
-  static constexpr int64_t band_size(int64_t depth) { return depth / kGroup; }
+  static constexpr int64_t band_size(int64_t /*rows*/, int64_t depth) { return depth / kGroup; }
 
   static const Half* scales_of(const uint8_t* block) {
     return reinterpret_cast<const Half*>(block + kCodeBytes);
@@ -58,8 +58,8 @@ struct BlockLayout {
   static const Half* minimums_of(const uint8_t* block) { return scales_of(block) + kPanel; }
 
   // Quantizes the `length` floats at `row` into row r of a band, with zeros up to `depth`.
-  static void pack_row(BandBlocks* band, int64_t r, const float* row, int64_t length,
-                       int64_t depth) {
+  static void pack_row(BandBlocks* band, int64_t /*rows*/, int64_t r, const float* row,
+                       int64_t length, int64_t depth) {
     for (int64_t k = 0; k < depth; ++band) {
       LAB_UNROLL for (int b = 0; b < kBlocksInGroup; ++b, k += kBlockDepth) {
         const GroupOf<kBlockDepth> block(row + k, length - k);

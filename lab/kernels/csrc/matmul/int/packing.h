@@ -63,15 +63,15 @@ struct QuantizedLayout {
   using Widened = std::conditional_t<kHasOwnDot, T, Int8>;
   static constexpr int kDepthMultiple = kGroup;
   static constexpr int64_t panel_size(int64_t depth) { return depth / kGroup * kRecordBytes; }
-  static constexpr int64_t band_size(int64_t depth) { return depth / kGroup; }
+  static constexpr int64_t band_size(int64_t /*rows*/, int64_t depth) { return depth / kGroup; }
 
   static const BFloat16* scales_of(const uint8_t* record) {
     return reinterpret_cast<const BFloat16*>(record + kCodeBytes);
   }
 
   // Quantizes the `length` floats at `row` into row r of a band, with zeros up to `depth`.
-  static void pack_row(BandGroup* band, int64_t r, const float* row, int64_t length,
-                       int64_t depth) {
+  static void pack_row(BandGroup* band, int64_t /*rows*/, int64_t r, const float* row,
+                       int64_t length, int64_t depth) {
     for (int64_t k = 0; k < depth; k += kGroup, ++band) {
       Group group(row + k, length - k);
       if (kRotates) group.rotate();
