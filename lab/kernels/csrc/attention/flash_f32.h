@@ -63,6 +63,12 @@ struct Visible {
   int64_t begin, end;
 };
 
+// For prefetching: what a thread will probably read after the KV tile in hand.
+struct Upcoming {
+  int64_t head_start;  // As KvTile's, below.
+  int64_t blocks_on;   // 0 for the same tokens, or kKvTileBlocks for the next KV tile's.
+};
+
 // Where one KV tile's keys and values are, for one KV head. Blocks count from the tile's start.
 template <class T>
 struct KvTile {
@@ -72,14 +78,15 @@ struct KvTile {
   int64_t head_size;
   int64_t tokens_left;  // From the tile's start through the last query's token. May pass its end.
   int64_t most_blocks;  // kKvTileBlocks, less any that a sliding window has cut from the start.
+  Upcoming upcoming;
 
   int64_t blocks() const { return smaller(most_blocks, ceil_div(tokens_left, kBlock)); }
   int64_t tokens_in(int64_t block) const { return smaller(kBlock, tokens_left - block * kBlock); }
   const T* keys(int64_t block) const { return key_cache.row<T>(table[block]) + head_start; }
   const T* values(int64_t block) const { return value_cache.row<T>(table[block]) + head_start; }
-  // For prefetching: the keys one KV tile further on, if there are that many.
-  const T* keys_of_next_tile(int64_t block) const {
-    return keys(smaller(block + kKvTileBlocks, (tokens_left - 1) / kBlock));
+  const T* upcoming_keys(int64_t block) const {
+    const int64_t last = (tokens_left - 1) / kBlock;
+    return key_cache.row<T>(table[smaller(block + upcoming.blocks_on, last)]) + upcoming.head_start;
   }
 };
 
@@ -95,9 +102,9 @@ class Lookahead {
     return Lookahead(kv.values(block) + token * kv.head_size);
   }
 
-  // While a block's values are mixed: the keys that the next KV tile will score.
+  // While a block's values are mixed: the keys that this thread will score next.
   static Lookahead while_mixing(const KvTile<T>& kv, int64_t block, int64_t channel) {
-    return Lookahead(kv.keys_of_next_tile(block) + channel * kBlock);
+    return Lookahead(kv.upcoming_keys(block) + channel * kBlock);
   }
 
   // Asks for pairs of vectors, to be read (0) from the L2 cache (2). A request brings 64 bytes.

@@ -114,7 +114,7 @@ __attribute__((noinline)) void mix(Partial* results, const RoundedWeights& weigh
   Vec accumulators[Count][2] = {};
   for (int64_t block = 0; block < kv.blocks(); ++block) {
     // A line more than this panel, so that the last one reaches the group's end.
-    look_ahead<kPanelBytes + kCacheLine>(kv.keys_of_next_tile(block) + offset);
+    look_ahead<kPanelBytes + kCacheLine>(kv.upcoming_keys(block) + offset);
     Ints totals[Count][2] = {};
     Dot::multiply<Int8, kBlock>(weights.codes(block), kv.values(block) + offset, /*panel_size=*/0,
                                 totals);

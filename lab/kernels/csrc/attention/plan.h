@@ -44,6 +44,7 @@ struct Plan {
   std::vector<QueryTile> query_tiles = {};
 
   int64_t tasks() const { return kv_heads * query_tiles.size(); }
+  int64_t task_of(int64_t kv_head, int64_t nth) const { return kv_head * query_tiles.size() + nth; }
   int64_t kv_head_of(int64_t task) const { return task / query_tiles.size(); }
   // A chunk's late rows see the most, so they go first, and cheap ones fill the gaps at the end.
   QueryTile query_tile_of(int64_t task) const {

@@ -49,7 +49,7 @@ namespace {
 template <class T>
 class Task {
  public:
-  Task(const PagedAttention& op, const Plan& plan, int64_t index) : op_(op) {
+  Task(const PagedAttention& op, const Plan& plan, int64_t index) : op_(op), plan_(plan) {
     const QueryTile query_tile = plan.query_tile_of(index);
     kv_head_ = plan.kv_head_of(index);
     count_ = query_tile.count;
@@ -87,10 +87,14 @@ class Task {
     const int32_t* table = op_.block_tables.row<int32_t>(op_.owners.integer(rows_[0]));
     const int64_t tokens_left = seen_.end - start,
                   blocks = (start_of(kv_tile + 1) - start) / kBlock;
-    const int64_t head_start = kv_head_ * head_length(op_.key_cache.dtype, op_.head_size);
-    const KvTile<T> cached{op_.key_cache, op_.value_cache, table + start / kBlock,
-                           head_start,    op_.head_size,   tokens_left,
-                           blocks};
+    const KvTile<T> cached{op_.key_cache,
+                           op_.value_cache,
+                           table + start / kBlock,
+                           head_start(kv_head_),
+                           op_.head_size,
+                           tokens_left,
+                           blocks,
+                           upcoming()};
     attend_to_kv_tile(results, queries_, visible, count_, cached);
   }
 
@@ -122,8 +126,20 @@ class Task {
     return (seen_.begin / kKvTileTokens + kv_tile) * kKvTileTokens;
   }
 
+  int64_t head_start(int64_t kv_head) const {
+    return kv_head * head_length(op_.key_cache.dtype, op_.head_size);
+  }
+
+  // This follows the order of the loops below.
+  Upcoming upcoming() const {
+    if (!plan_.splits_kv) return {head_start(kv_head_), kKvTileBlocks};
+    if (kv_head_ + 1 < plan_.kv_heads) return {head_start(kv_head_ + 1), 0};
+    return {head_start(0), kKvTileBlocks};
+  }
+
   alignas(kCacheLine) Query queries_[kTileQueries];
   const PagedAttention& op_;
+  const Plan& plan_;
   int64_t kv_head_, count_;
   Visible seen_;  // By any of the queries.
   // Where each query starts, in `query` and in `out`.
@@ -149,7 +165,11 @@ void attend_split_kv(const PagedAttention& op, const Plan& plan, ThreadPool& poo
   Partial* partials = reinterpret_cast<Partial*>(progress + plan.tasks());
 
   pool.for_each(pieces, [&](int64_t piece, int) {
-    const int64_t index = piece / plan.most_kv_tiles, kv_tile = piece % plan.most_kv_tiles;
+    // A block holds its KV heads side by side. So neighbouring pieces, which one thread takes in
+    // turn, are the same KV tile of neighbouring heads, and it reads on from where it stopped.
+    const int64_t kv_head = piece % plan.kv_heads, of_this_head = piece / plan.kv_heads;
+    const int64_t kv_tile = of_this_head % plan.most_kv_tiles;
+    const int64_t index = plan.task_of(kv_head, of_this_head / plan.most_kv_tiles);
     Task<T> task(op, plan, index);
     if (kv_tile >= task.kv_tiles()) return;  // This task is shorter than the longest.
     Partial* first = partials + index * plan.most_kv_tiles * kTileQueries;
