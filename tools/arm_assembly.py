@@ -69,8 +69,8 @@ def cycles(lines: Lines, core: str) -> float:
     command = [mca, "-mtriple=aarch64", f"-mcpu=neoverse-{core}", f"-dispatch={DISPATCH[core]}"]
     command += [f"-iterations={iterations}", "-all-views=false", "-summary-view"]
     text = re.sub(r"\.L\d+", ".", "\n".join(instructions))
-    text = re.sub(
-        r"(\.16b, 0x)f{14}", r"\1", text
-    )  # GCC writes a negative byte in 64 bits, which LLVM refuses.
+    # LLVM refuses two of GCC's spellings: a negative byte in 64 bits, and PRFM for the PRFUM that it means.
+    text = re.sub(r"(\.16b, 0x)f{14}", r"\1", text)
+    text = re.sub(r"prfm(?=.*, -\d+\])", "prfum", text)
     report = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
     return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / iterations
