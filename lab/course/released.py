@@ -6,7 +6,7 @@ faults/earlier_copies.py, since a learner's old copy is read by them too.
 """
 
 import sys
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -146,7 +146,7 @@ def _copy_class() -> type:
 
 def _check(name: str, answer: Any) -> Any:
     """The released lesson 6 knows no head_dim, so its function gets each model's sizes without one."""
-    from lab.course.exercises.calls import check
+    from lab.course.exercises.calls import check_for
     from lab.course.exercises.checks import is_a_starter
 
     def priced_without_head_dim(config: dict[str, int], bytes_each: int) -> Any:
@@ -155,9 +155,12 @@ def _check(name: str, answer: Any) -> Any:
             sizes["hidden_size"] = head_size * sizes["num_attention_heads"]
         return answer(sizes, bytes_each)
 
+    cell = sys._getframe(1)
     if name != "cache-size" or not callable(answer) or is_a_starter(answer):
-        return check(name, answer)
-    return check(name, priced_without_head_dim)
+        return check_for(cell, name, answer)
+    return check_for(
+        cell, name, wraps(answer)(priced_without_head_dim)
+    )  # So that the answer's text is found.
 
 
 def _look_up(module: str, name: str) -> Any:

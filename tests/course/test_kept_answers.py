@@ -72,6 +72,13 @@ def test_every_attempt_is_kept_and_lab_check_names_the_last_right_one(run, tmp_p
     assert str(tmp_path / "answers") in answers.describe(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["find-slot", "cache-size"])  # The second's function gets a wrapper.
+def test_the_check_that_the_first_release_imports_keeps_answers_too(run, tmp_path, name):
+    run(defines := "def mine(first, second):\n    return 1", "wrong")
+    run(checks := f"from lab.course.exercises import check\n\ncheck({name!r}, mine)", "wrong")
+    assert kept(tmp_path, name) == {"001-wrong.md": [checks, defines]}
+
+
 def test_an_answer_is_kept_even_if_its_check_never_ends_or_takes_it_for_a_starter(run, tmp_path):
     run(RIGHT, "interrupted")
     run(no_return := RIGHT.replace("return ", ""), "not started")

@@ -48,7 +48,8 @@ def each_copy(*stages):
 @pytest.fixture(autouse=True)
 def _in_a_workspace_without_checks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lab.course.exercises.calls.check", lambda *_: False)  # test_lessons.py runs them.
+    # test_lessons.py runs the checks.
+    monkeypatch.setattr("lab.course.exercises.calls.check_for", lambda *_: False)
 
 
 def contents_of(folder):

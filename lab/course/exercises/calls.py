@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 
 from lab.course.display.waiting import waiting
 from lab.course.exercises.answers import KeptAnswer
@@ -38,8 +39,13 @@ def _record(name: str) -> Iterator[Record]:
 
 def check(name: str, answer: object) -> Outcome:
     """Try a function, C++ text or a copy of lab, in another process. The result is true if it is right."""
+    return check_for(sys._getframe(1), name, answer)
+
+
+def check_for(caller: FrameType, name: str, answer: object) -> Outcome:
+    """`caller` is the learner's cell, whose text is kept with the answer. A wrapper of `check` passes it on."""
     exercise = exercise_named(name)
-    kept = KeptAnswer(workspace.here(), exercise, answer, caller=sys._getframe(1))
+    kept = KeptAnswer(workspace.here(), exercise, answer, caller)
     with waiting("Checking"):
         outcome = examine(exercise, answer)
     kept.settle(outcome.status)
