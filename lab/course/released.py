@@ -149,6 +149,7 @@ def _check(name: str, answer: Any) -> Any:
     from lab.course.exercises.calls import check_for
     from lab.course.exercises.checks import is_a_starter
 
+    @wraps(answer)  # So that the answer's own text is found, and kept.
     def priced_without_head_dim(config: dict[str, int], bytes_each: int) -> Any:
         sizes = dict(config)
         if head_size := sizes.pop("head_dim", None):
@@ -158,9 +159,7 @@ def _check(name: str, answer: Any) -> Any:
     cell = sys._getframe(1)
     if name != "cache-size" or not callable(answer) or is_a_starter(answer):
         return check_for(cell, name, answer)
-    return check_for(
-        cell, name, wraps(answer)(priced_without_head_dim)
-    )  # So that the answer's text is found.
+    return check_for(cell, name, priced_without_head_dim)
 
 
 def _look_up(module: str, name: str) -> Any:

@@ -48,7 +48,7 @@ def released_copy(name):
 
 @pytest.mark.parametrize("name", IN_A_COPY)
 def test_an_untouched_cell_keeps_a_fix_made_in_the_editor(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("lab.course.exercises.calls.check", lambda *_: False)
+    monkeypatch.setattr("lab.course.exercises.calls.check_for", lambda *_: False)
     edit_in_editor(name, "my fix")
     for _ in range(2):
         assert "are kept" in run_cell(exercises()[name].starter, tmp_path)
