@@ -3,8 +3,8 @@
     python tools/freeze_release.py COMMIT
 
 makes tests/released/COMMIT/ and tests/released/copies/COMMIT.json, unless they are there. Every stored file
-is written by that commit's own code, on a tiny model. The folder also needs a program.py, written by hand
-from that commit's manual.
+is written by that commit's own code, on a tiny model, except that `lab challenge` scores on the default one.
+The folder also needs a program.py, written by hand from that commit's manual.
 """
 
 import ast
@@ -30,10 +30,15 @@ STORED = [".lab-workspace.json", "05-bf16-failure.ipynb", "07-false-cast.mine-1.
 STORED += ["progress.json", "copies/bf16/.lab-copy.json", "report.json", "class.html", "class.csv"]
 STORED += ["benchmark.json", "endpoint.json", "load.json", "rates.json", "accuracy.json"]
 STORED += ["profile.json", "trace.json", "cache/bfloat16/*.json", "quantized/*", "quantized-answers.json"]
+STORED += ["answers/*/*.md", "my_engine/*.*", "challenge/history.json", "challenge/*/*.*", "score.json"]
+STORED += ["replay.json", "state/*/held-solutions.json"]
 TEXT = "The kettle sings at six, and the cat walks in at seven. " * 8
+REQUEST = {"messages": [{"role": "user", "content": "When does the kettle sing?"}], "expected": "At six"}
 
 # A learner who solves one exercise at the second try, reads another's solution, and is stuck on a third.
+# They also change their mind about a prediction.
 LEARNER = """
+from lab.course import predict
 from lab.course.exercises import check, hint, solution
 from tests.support import save_tiny_model
 
@@ -44,6 +49,8 @@ solution("cache-size")
 hint("plan-step")
 hint("plan-step")
 assert not check("plan-step", lambda pending, budget: list(pending))
+for button in predict("weather", "Rain", "Sun").buttons.values():
+    button.click()
 """
 
 # A ledger with every field in use: one fix waits from an earlier copy, and one cell is held back.
@@ -124,13 +131,15 @@ class Release:
         archive = subprocess.check_output(["git", "archive", commit], cwd=PROJECT)
         subprocess.run(["tar", "-x", "-C", self.source], input=archive, check=True)
         self.environment = os.environ | {"PYTHONPATH": str(self.source), "PYTHONUNBUFFERED": "1"}
-        self.environment |= {"LAB_MODEL": "tiny", "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
+        self.environment["XDG_STATE_HOME"] = str(self.workspace / "state")  # Not this account's own.
+        self.tiny_models = {"LAB_MODEL": "tiny", "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "1"}
 
-    def python(self, *arguments: str) -> None:
-        subprocess.run([sys.executable, *arguments], cwd=self.workspace, env=self.environment, check=True)
+    def python(self, *arguments: str, on_real_model: bool = False) -> None:
+        environment = self.environment if on_real_model else self.environment | self.tiny_models
+        subprocess.run([sys.executable, *arguments], cwd=self.workspace, env=environment, check=True)
 
-    def lab(self, command: str) -> None:
-        self.python("-m", "lab", *command.split())
+    def lab(self, command: str, on_real_model: bool = False) -> None:
+        self.python("-m", "lab", *command.split(), on_real_model=on_real_model)
 
     @contextmanager
     def running(self, command: str, until: str) -> Iterator[str]:
@@ -138,7 +147,7 @@ class Release:
         with subprocess.Popen(
             [sys.executable, "-m", "lab", *command.split()],
             cwd=self.workspace,
-            env=self.environment,
+            env=self.environment | self.tiny_models,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -154,7 +163,9 @@ def use(release: Release) -> None:
     with release.running("start . --no-browser", until="Your workspace is"):
         pass
     release.lab("reset 7")
-    for script in (LEARNER, LEDGER, DECISION, SOURCE):
+    (release.workspace / "learner.py").write_text(LEARNER)  # A check keeps its answer from the script's file.
+    release.python("learner.py")
+    for script in (LEDGER, DECISION, SOURCE):
         release.python("-c", script)
     (release.workspace / "text.txt").write_text(TEXT)
     release.lab("quantize example/tiny --output quantized --text text.txt")
@@ -166,6 +177,10 @@ def use(release: Release) -> None:
     with release.running("serve --port 0", until=r"http://127\.0\.0\.1:\d+") as url:
         release.lab(f"bench --base-url {url} --concurrency 1,2 --rounds 2 --json endpoint.json")
         release.lab(f"bench --base-url {url} --max-latency 1 --num-prompts 4 --json rates.json")
+    (release.workspace / "log.jsonl").write_text(json.dumps(REQUEST) + "\n")
+    release.lab("bench --prompts log.jsonl --formats int8 --concurrency 1 --max-tokens 8 --json replay.json")
+    release.lab("challenge --workspace . --note starter --json score.json", on_real_model=True)
+    release.lab("solutions hold 5 24")
     release.lab("profile --rounds 1 --bandwidth-gb 50 --json profile.json --trace trace.json --step decode")
     release.lab("report --name learner")
     release.lab("class report.json")
