@@ -1,5 +1,6 @@
 """Ranks as threads of this process. All is real but Ray: the cuts, the shared memory, gloo and the engine."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -55,6 +56,13 @@ class RanksInThreads(RayExecutor):
     def finish(self, step):
         self.unfinished -= 1
         return np.hstack([logits for rank in step if (logits := rank.result(120)) is not None])
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _leave_no_gloo_as_garbage():
+    """Its destructor joins its threads. A later test's forked child has none, and would crash collecting it."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session")
