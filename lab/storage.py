@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -41,7 +42,8 @@ def partial_beside(path: Path) -> Path:
     return path.parent / f"{start}{os.getpid()}{end}"
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_whole(path: Path, content: str | bytes, last_check: Callable[[], None] = lambda: None) -> None:
+    """`last_check` runs after the wait for the disk. If it raises, the file stays as it is."""
     data = content.encode(errors="replace") if isinstance(content, str) else content
     partial = partial_beside(path)
     try:
@@ -49,13 +51,15 @@ def write_whole(path: Path, content: str | bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        last_check()
         partial.replace(path)
     except OSError as error:
-        if os.path.lexists(partial):
-            partial.unlink()
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Choose another place, or free some space."
         ) from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
 
 
 def unused_name(path: Path, separator: str = ".") -> Path:

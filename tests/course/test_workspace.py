@@ -94,6 +94,53 @@ def test_a_save_goes_only_over_the_version_that_it_was_made_from(tmp_path):
     assert (file.read_text(), (tmp_path / kept).read_text()) == ("from a cell", "third")
 
 
+def kept_texts(folder):
+    return [kept.read_text() for kept in sorted(folder.glob("replaced/*"))]
+
+
+@pytest.mark.parametrize(
+    ("names_its_base", "in_the_file", "kept"),
+    [(True, "from a cell", "typed"), (False, "typed", "from a cell")],  # JupyterLab's own save overwrites.
+)
+def test_a_write_that_comes_while_a_save_waits_for_the_disk_is_not_lost(
+    tmp_path, monkeypatch, names_its_base, in_the_file, kept
+):
+    def a_cell_writes(_):
+        monkeypatch.undo()
+        file.write_text("from a cell")
+
+    files, file = CourseFiles(root_dir=str(tmp_path)), tmp_path / "op.cpp"
+    first = save(files, "first")["hash"]
+    monkeypatch.setattr(os, "fsync", a_cell_writes)
+    save(files, "typed", **({"base_hash": first} if names_its_base else {}))
+    assert (file.read_text(), kept_texts(tmp_path)) == (in_the_file, [kept])
+    assert not list(tmp_path.glob(".*.partial"))
+
+
+def test_a_save_that_is_sent_again_after_a_cells_write_is_no_conflict(tmp_path):
+    files, file = CourseFiles(root_dir=str(tmp_path)), tmp_path / "op.cpp"
+    first = save(files, "first")["hash"]
+    second = save(files, "second", base_hash=first)["hash"]
+    save(files, "another file", "other.cpp")
+    file.write_text("from a cell")
+    reply = save(files, "second", base_hash=first)
+    assert (reply["hash"], "kept_as" in reply) == (second, False)
+    assert (file.read_text(), kept_texts(tmp_path)) == ("from a cell", [])
+
+    file.write_text("first")  # After a reset, the same typing is a new save.
+    save(files, "second", base_hash=first)
+    assert file.read_text() == "second"
+
+
+def test_a_save_that_is_sent_again_to_the_next_server_writes_nothing(tmp_path):
+    files = CourseFiles(root_dir=str(tmp_path))
+    first = save(files, "first")["hash"]
+    second = save(files, "second", base_hash=first)["hash"]
+    inode = (tmp_path / "op.cpp").stat().st_ino
+    assert save(CourseFiles(root_dir=str(tmp_path)), "second", base_hash=first)["hash"] == second
+    assert ((tmp_path / "op.cpp").stat().st_ino, kept_texts(tmp_path)) == (inode, [])
+
+
 @pytest.mark.parametrize("kind", ["notebook", "file"])
 def test_a_file_is_whole_all_through_a_save_and_after_one_that_fails(tmp_path, monkeypatch, kind):
     def disk_is_full(_):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,10 @@ class CourseKernels(KernelSpecManager):
         return []
 
 
+class _StaleSaveError(HTTPError):
+    """The file is no longer the version that a save was made from. Jupyter lets only an HTTPError through."""
+
+
 class CourseFiles(AsyncLargeFileManager):
     """Writes each file whole, loses no version to a save, and opens no notebook with a dead widget.
 
@@ -37,8 +42,9 @@ class CourseFiles(AsyncLargeFileManager):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._seen: dict[Path, str | None] = {}  # Each file's hash when a browser last read or wrote it.
-        self._written: str | None = None  # The hash of the last save, whatever the file holds by now.
+        self._written: dict[Path, str] = {}  # The hash of each file's last save, whatever it holds by now.
         self._saving = asyncio.Lock()
+        self._base_hash: str | None = None  # Of the save that holds the lock.
 
     async def get(self, path: str, content: bool = True, *others: Any, **options: Any) -> Any:
         if content:
@@ -55,15 +61,19 @@ class CourseFiles(AsyncLargeFileManager):
         if model.get("type") == "notebook":
             live.drop_progress(model["content"])
         async with self._saving:
-            file = self._file(path)
-            on_disk = self._hash_of(file)
-            if on_disk and on_disk != model.get("base_hash", self._seen.get(file, on_disk)):
-                if "base_hash" not in model:  # The learner chose to overwrite it.
-                    self._keep(file, file.read_bytes())
-                elif self._hash(data := _as_bytes(model)) != on_disk:  # If equal, it was sent twice.
-                    return await self.get(path, content=False) | {"kept_as": self._keep(file, data)}
-            saved = await super().save(model, path)  # type: ignore[no-untyped-call]
-            return saved | {"hash": self._written, "hash_algorithm": self.hash_algorithm}
+            self._base_hash = model.get("base_hash")
+            try:
+                saved = await super().save(model, path)  # type: ignore[no-untyped-call]
+            except _StaleSaveError:
+                return await self._answer_stale_save(path, _as_bytes(model))
+            return saved | {"hash": self._written[self._file(path)], "hash_algorithm": self.hash_algorithm}
+
+    async def _answer_stale_save(self, path: str, data: bytes) -> Any:
+        file, reply = self._file(path), await self.get(path, content=False)
+        # A browser that lost the reply to a save sends it again, and a cell may have written in between.
+        if self._hash(data) in (self._hash_of(file), self._written.get(file)):
+            return reply | self._get_hash(data)
+        return reply | {"kept_as": self._keep(file, data)}
 
     # Jupyter's own two empty the file and then fill it, so a stop in between leaves nothing.
     async def _save_notebook(self, os_path: str, nb: Any, capture_validation_error: Any = None) -> None:
@@ -73,15 +83,27 @@ class CourseFiles(AsyncLargeFileManager):
         self._write(Path(os_path), _as_bytes({"type": "file", "format": format, "content": content}))
 
     def _write(self, file: Path, data: bytes) -> None:
+        self._guard_unseen_version(file)
         target = file.resolve()  # A symbolic link stays a link.
         mode = target.stat().st_mode if target.exists() else None
         if mode is not None and not os.access(target, os.W_OK):
             raise HTTPError(403, "The file is read-only")
-        _write_or_refuse(target, data)
+        # A busy disk can take a second, and a cell may write the file in that time.
+        _write_or_refuse(target, data, last_check=lambda: self._guard_unseen_version(file))
         if mode is not None:
             with suppress(OSError):  # Some file systems have no modes.
                 target.chmod(mode)
-        self._written = self._seen[file] = self._hash(data)
+        self._written[file] = self._seen[file] = self._hash(data)
+
+    def _guard_unseen_version(self, file: Path) -> None:
+        """If the browser has not seen what the file holds, stop the save, or keep a copy of the file."""
+        on_disk = self._hash_of(file)
+        if on_disk is None or on_disk == (self._base_hash or self._seen.get(file, on_disk)):
+            return
+        if self._base_hash:
+            raise _StaleSaveError
+        self._keep(file, file.read_bytes())  # JupyterLab's own save: the learner chose to overwrite it.
+        self._seen[file] = on_disk
 
     def _keep(self, file: Path, data: bytes) -> str:
         # Not beside the file, where a second .cpp would be compiled with the rest.
@@ -104,9 +126,9 @@ class CourseFiles(AsyncLargeFileManager):
             return None
 
 
-def _write_or_refuse(file: Path, data: bytes) -> None:
+def _write_or_refuse(file: Path, data: bytes, last_check: Callable[[], None] = lambda: None) -> None:
     try:
-        write_whole(file, data)
+        write_whole(file, data, last_check)
     except InputError as error:
         # The tab shows this in a short note, and tries again each second. A 500 would fill the terminal.
         cause = getattr(error.__context__, "strerror", None) or str(error)
