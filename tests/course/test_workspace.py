@@ -157,6 +157,11 @@ def test_a_file_is_whole_all_through_a_save_and_after_one_that_fails(tmp_path, m
     assert (during, file.read_text(), list(tmp_path.iterdir())) == (["old"], "old", [file])
 
 
+def test_a_folder_is_made_even_if_its_request_has_content(tmp_path):
+    reply = save(CourseFiles(root_dir=str(tmp_path)), [], "notes", type="directory")
+    assert (reply["type"], (tmp_path / "notes").is_dir()) == ("directory", True)
+
+
 def test_a_save_keeps_a_files_mode_and_a_link_to_it(tmp_path):
     (script := tmp_path / "run.sh").touch(0o700)
     (link := tmp_path / "link.sh").symlink_to(script)

@@ -56,7 +56,8 @@ class CourseFiles(AsyncLargeFileManager):
         return model
 
     async def save(self, model: dict[str, Any], path: str = "") -> Any:
-        if "chunk" in model or "content" not in model:  # A part of an upload, or a folder.
+        # A part of an upload, a folder, or a request that Jupyter will refuse.
+        if "chunk" in model or model.get("type") == "directory" or "content" not in model:
             return await super().save(model, path)  # type: ignore[no-untyped-call]
         if model.get("type") == "notebook":
             live.drop_progress(model["content"])
@@ -83,7 +84,7 @@ class CourseFiles(AsyncLargeFileManager):
         self._write(Path(os_path), _as_bytes({"type": "file", "format": format, "content": content}))
 
     def _write(self, file: Path, data: bytes) -> None:
-        self._guard_unseen_version(file)
+        self._guard_unseen_version(file)  # A save that is stale already need not touch the disk.
         target = file.resolve()  # A symbolic link stays a link.
         mode = target.stat().st_mode if target.exists() else None
         if mode is not None and not os.access(target, os.W_OK):
